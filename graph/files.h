@@ -1,0 +1,30 @@
+// Reading and writing whole files.
+
+#ifndef LOWTIDE_GRAPH_FILES_H_
+#define LOWTIDE_GRAPH_FILES_H_
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace lowtide::core {
+
+// Refuses a file over `max_bytes` without reading it.
+absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t max_bytes);
+
+// Says whether `path` could be written, so that a long job can fail before it starts.
+absl::Status CheckWritable(const std::string& path);
+
+// `path` ends up with all of the new contents or stays as it was. `write` is given a temporary
+// path beside it.
+absl::Status ReplaceFile(const std::string& path,
+                         const std::function<absl::Status(const std::string&)>& write);
+absl::Status WriteFile(const std::string& path, std::string_view contents);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_GRAPH_FILES_H_

@@ -1,0 +1,92 @@
+// What to do with saved values, and when. A plan stands without the profile that it was made from.
+
+#ifndef LOWTIDE_GRAPH_PLAN_H_
+#define LOWTIDE_GRAPH_PLAN_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/profile.h"
+
+namespace lowtide::core {
+
+// A value is on the device while the program or Lowtide has it. The program has it from its
+// producer to `released`, and during its `unpacked` spans. Lowtide has a saved value until `freed`,
+// and others as these verbs say.
+enum class Verb : uint8_t {
+  // Keeps a value, which is on the device now, for reruns to read until kRelease: past `released`
+  // if it is not saved, past `freed` if it is. If it is overwritten meanwhile, it is copied first.
+  kHold,
+  // Starts a copy to the swap tier. Only a value that the program does not have now can be copied.
+  kOffload,
+  // Frees a value that the program does not have now, once its copy, if any, has finished. With no
+  // copy, it has to be recomputed before its next use.
+  kDrop,
+  // Allocates a dropped value and starts its copy back. The first reader waits for that copy, and
+  // the one in the swap tier is given up then.
+  kPrefetch,
+  // Reruns the value's producer, whose inputs must be on the device. The producer's other outputs
+  // that are needed come from the same rerun, and are listed right after. An op that works in place
+  // does so again if the version it overwrites is released next; otherwise it works on a copy.
+  kRecompute,
+  // No later rerun reads the value. It is freed, with its copy, unless autograd still needs it.
+  // Ends a kHold, and the life of a value that was recomputed only to be read by other reruns.
+  kRelease,
+};
+
+struct Action {
+  OpId op;  // Done just before this op, in the order listed.
+  Verb verb = Verb::kDrop;
+  ValueId value;
+
+  bool operator==(const Action&) const = default;
+};
+
+enum class Method : uint8_t { kKeep, kSwap, kRecompute };
+
+// A value that actions name.
+struct PlannedValue {
+  ValueId id;  // In the profile.
+  // How to find it in a running step: its place among the outputs of its producer.
+  OpId producer;
+  int32_t output = 0;
+  int64_t bytes = 0;
+  Method method = Method::kKeep;
+  // The time that evicting it adds to the step. Its MSPS is bytes / cost_seconds.
+  double cost_seconds = 0;
+};
+
+struct PlannedOp {
+  uint64_t signature = 0;
+  int64_t need_bytes = 0;  // How far it raises the allocator's count: outputs and workspace.
+};
+
+enum class Strategy : uint8_t { kBest, kMsps, kRecompute, kSwap };
+
+struct Plan {
+  ModelInfo model;
+  std::string device_type;
+  Strategy strategy = Strategy::kBest;
+  int64_t budget_bytes = 0;
+
+  // Predicted for the step under this plan.
+  int64_t peak_bytes = 0;
+  double step_seconds = 0;
+  int64_t host_bytes = 0;  // The most in the swap tier at once.
+  // No plan inside the budget can be faster than this.
+  double lower_bound_seconds = 0;
+
+  int64_t unplanned_peak_bytes = 0;
+  double unplanned_step_seconds = 0;
+  int64_t start_bytes = 0;  // Allocated as the profiled step began.
+
+  std::vector<PlannedOp> ops;        // Indexed by OpId.
+  std::vector<PlannedValue> values;  // Sorted by id.
+  std::vector<Action> actions;       // Sorted by op.
+};
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_GRAPH_PLAN_H_

@@ -1,0 +1,46 @@
+// The only place that says what a plan costs.
+
+#ifndef LOWTIDE_PLANNER_SIMULATOR_H_
+#define LOWTIDE_PLANNER_SIMULATOR_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "graph/graph.h"
+#include "graph/plan.h"
+#include "graph/profile.h"
+
+namespace lowtide::core {
+
+struct Cost {
+  int64_t peak_bytes = 0;
+  OpId peak_op;
+  int64_t host_bytes = 0;
+  double step_seconds = 0;
+  double recompute_seconds = 0;  // Part of step_seconds spent in reruns.
+  double stall_seconds = 0;      // Part of step_seconds spent waiting for copies.
+};
+
+// When everything happens, for reports.
+struct Timeline {
+  enum class Work : uint8_t { kOp, kRerun, kCopyOut, kCopyIn };
+  struct Slice {
+    Work work = Work::kOp;
+    OpId op;        // The op that runs or is rerun; for a copy, where it is started.
+    ValueId value;  // What is copied or recomputed.
+    double start_seconds = 0;
+    double end_seconds = 0;
+  };
+  std::vector<Slice> slices;
+  std::vector<int64_t> peak_bytes;  // For each op, the highest during it and the actions before it.
+};
+
+// Predicts one step under `actions`. Fails if they read a value that is not there.
+absl::StatusOr<Cost> Simulate(const Profile& profile, std::span<const Action> actions,
+                              Timeline* timeline = nullptr);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_PLANNER_SIMULATOR_H_
