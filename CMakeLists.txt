@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lowtide VERSION 0.1.0 LANGUAGES CXX)
 
 option(LOWTIDE_TORCH "Build the parts that need LibTorch" ON)
+option(LOWTIDE_PYTHON "Build the Python package, if Python's headers are there" ON)
 option(LOWTIDE_TESTS "Build the C++ tests" OFF)
 option(LOWTIDE_WERROR "Treat warnings as errors" OFF)
 
@@ -16,6 +17,13 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# GNU ld takes seconds to read LibTorch's symbols, for each program.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=mold LOWTIDE_MOLD)
+if(LOWTIDE_MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+
 find_package(absl REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
@@ -25,33 +33,68 @@ target_compile_options(lowtide_common INTERFACE
   -Wall -Wextra -fno-semantic-interposition $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
 target_link_libraries(lowtide_common INTERFACE
   absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::status
-  absl::statusor absl::str_format absl::strings nlohmann_json::nlohmann_json)
+  absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json)
 
 # Each folder is one static library, so a test links only what it tests.
 function(lowtide_part name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  if(NOT sources)
+    set(sources ${PROJECT_BINARY_DIR}/empty.cc)
+    file(CONFIGURE OUTPUT ${sources} CONTENT "")
+  endif()
   add_library(lowtide_${name} STATIC ${sources})
   target_link_libraries(lowtide_${name} PUBLIC lowtide_common ${ARGN})
+  set(LOWTIDE_OBJECTS ${LOWTIDE_OBJECTS} $<TARGET_OBJECTS:lowtide_${name}> PARENT_SCOPE)
 endfunction()
 
-foreach(part graph planner report)
-  file(GLOB has_sources ${part}/*.cc)
-  if(NOT has_sources)
-    add_library(lowtide_${part} INTERFACE)
-    target_link_libraries(lowtide_${part} INTERFACE lowtide_common)
-  elseif(part STREQUAL "graph")
-    lowtide_part(graph)
-  elseif(part STREQUAL "planner")
-    lowtide_part(planner lowtide_graph)
-  else()
-    lowtide_part(report lowtide_planner)
-  endif()
-endforeach()
+lowtide_part(graph)
+lowtide_part(planner lowtide_graph)
+lowtide_part(report lowtide_planner)
 
 if(LOWTIDE_TORCH)
   include(cmake/LibTorch.cmake)
+  include(cmake/Cuda.cmake)
+
+  lowtide_part(runtime lowtide_planner lowtide::torch)
+  target_link_libraries(lowtide_runtime PRIVATE lowtide::cuda)
+  lowtide_part(profiler lowtide_runtime)
+  lowtide_part(models lowtide_profiler)
+  lowtide_part(api lowtide_profiler lowtide_report)
+  lowtide_part(cli lowtide_models lowtide_report)
+  target_compile_definitions(lowtide_cli PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
+
+  # The runtime registers with PyTorch's dispatcher, so a process must hold one copy of it: the
+  # command, the Python module and users' programs all load this library.
+  add_library(lowtide SHARED ${LOWTIDE_OBJECTS})
+  add_library(lowtide::lowtide ALIAS lowtide)
+  target_include_directories(lowtide INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_compile_features(lowtide INTERFACE cxx_std_20)
+  target_link_libraries(lowtide PUBLIC lowtide::torch PRIVATE lowtide_common lowtide::cuda)
+
+  file(GLOB main CONFIGURE_DEPENDS cli/main.cc)
+  if(main)
+    add_executable(lowtide_command cli/main.cc)
+    set_target_properties(lowtide_command PROPERTIES OUTPUT_NAME lowtide)
+    target_link_libraries(lowtide_command PRIVATE lowtide lowtide_common)
+  endif()
+
+  if(LOWTIDE_PYTHON)
+    include(cmake/PythonPackage.cmake)
+  endif()
 endif()
+
+# `cmake --build build --target bench_NAME` builds bench/NAME.cc.
+file(GLOB benchmarks CONFIGURE_DEPENDS bench/*.cc)
+foreach(source IN LISTS benchmarks)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
+  if(LOWTIDE_TORCH AND NOT name MATCHES "^planner")
+    target_link_libraries(bench_${name} PRIVATE lowtide lowtide_common)
+  else()
+    target_link_libraries(bench_${name} PRIVATE lowtide_report)
+  endif()
+endforeach()
 
 if(LOWTIDE_TESTS)
   enable_testing()

@@ -18,4 +18,6 @@ add_library(lowtide::torch INTERFACE IMPORTED)
 target_include_directories(lowtide::torch INTERFACE
   ${TORCH_ROOT}/include ${TORCH_ROOT}/include/torch/csrc/api/include)
 target_link_libraries(lowtide::torch INTERFACE
-  ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)
+  ${TORCH_ROOT}/lib/libtorch.so ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)
+# The GPU's kernels register themselves as their library loads; no symbol refers to it.
+target_link_options(lowtide::torch INTERFACE LINKER:--no-as-needed)

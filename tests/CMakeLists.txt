@@ -15,3 +15,14 @@ endfunction()
 lowtide_test(graph lowtide_graph)
 lowtide_test(planner lowtide_planner)
 lowtide_test(report lowtide_report)
+
+if(LOWTIDE_TORCH)
+  # The objects are named because some only register with the dispatcher, and a linker takes from a
+  # static library just what is referred to.
+  set(runtime $<TARGET_OBJECTS:lowtide_runtime>)
+  lowtide_test(runtime lowtide_profiler ${runtime})
+  lowtide_test(profiler lowtide_profiler ${runtime})
+  lowtide_test(models lowtide_models ${runtime})
+  lowtide_test(api lowtide lowtide_common)
+  lowtide_test(cli lowtide lowtide_common)
+endif()
