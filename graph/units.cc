@@ -1,0 +1,167 @@
+#include "graph/units.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "graph/status.h"
+
+namespace lowtide::core {
+namespace {
+
+// A caching allocator reserves more than it hands out, because its blocks fragment.
+constexpr double kUsableShare = 0.92;
+constexpr int64_t kMostBytes = int64_t{1} << 60;
+constexpr size_t kMostCharacters = 64;
+
+constexpr const char* kSizeAdvice = "Write a size such as 20GiB or 500MB.";
+constexpr const char* kBudgetAdvice =
+    "Write a size such as 20GiB, a share of the unplanned peak such as 50%, or auto.";
+
+struct Quantity {
+  double number = 0;
+  std::string unit;  // In lower case.
+};
+
+absl::Status Refuse(std::string_view text, const std::string& fault, const std::string& advice) {
+  const std::string shown(text.substr(0, kMostCharacters));
+  return absl::InvalidArgumentError(
+      absl::StrCat("\"", absl::Utf8SafeCEscape(shown), "\" ", fault, ". ", advice));
+}
+
+// Lower case, with the no-break spaces of pasted text as plain ones and none at either end.
+std::string Tidy(std::string_view text) {
+  std::string tidy = absl::StrReplaceAll(std::string(text), {{"\u00a0", " "}, {"\u202f", " "}});
+  absl::StripAsciiWhitespace(&tidy);
+  absl::AsciiStrToLower(&tidy);
+  return tidy;
+}
+
+// The digits of "1,500,000" or "1 500 000". Nothing if the groups are not thousands.
+std::optional<std::string> Ungroup(const std::string& whole) {
+  const std::vector<std::string> groups = absl::StrSplit(whole, absl::ByAnyChar(",. _'"));
+  const bool thousands = !groups[0].empty() && groups[0].size() <= 3 &&
+                         std::all_of(groups.begin() + 1, groups.end(),
+                                     [](const std::string& group) { return group.size() == 3; });
+  if (groups.size() > 1 && !thousands) return std::nullopt;
+  return absl::StrJoin(groups, "");
+}
+
+absl::StatusOr<Quantity> ParseQuantity(std::string_view text, const std::string& advice) {
+  if (text.size() > kMostCharacters) return Refuse(text, "is too long for a size", advice);
+  const std::string tidy = Tidy(text);
+  if (tidy.starts_with('-')) return Refuse(text, "is negative", advice);
+
+  const size_t unit_start = tidy.find_last_of("0123456789.") + 1;
+  std::string number(absl::StripAsciiWhitespace(tidy.substr(0, unit_start)));
+  Quantity quantity{.unit = std::string(absl::StripAsciiWhitespace(tidy.substr(unit_start)))};
+
+  // The last point or comma is the decimal mark, unless there are more like it.
+  size_t mark = number.find_last_of(".,");
+  if (mark != std::string::npos && number.find(number[mark]) != mark) mark = std::string::npos;
+  const std::string whole = number.substr(0, mark);
+  const std::string fraction = mark == std::string::npos ? "" : number.substr(mark + 1);
+  const std::optional<std::string> digits = Ungroup(whole);
+  if (!digits ||
+      !absl::SimpleAtod(fraction.empty() ? *digits : *digits + "." + fraction, &quantity.number)) {
+    return Refuse(text, "is not a size", advice);
+  }
+  if (fraction.size() == 3 && number[mark] == ',' && !whole.empty() && whole.size() <= 3 &&
+      whole[0] != '0') {
+    return Refuse(text, "is ambiguous",
+                  absl::StrFormat("Write %1$s%2$s or %1$s.%2$s.", whole, fraction));
+  }
+  return quantity;
+}
+
+std::optional<double> UnitBytes(std::string unit) {
+  if (unit.empty() || unit == "b" || unit == "byte" || unit == "bytes") return 1;
+  const size_t power = std::string_view("kmgtp").find(unit[0]);
+  if (power == std::string_view::npos) return std::nullopt;
+  unit.erase(0, 1);
+  if (unit.empty() || unit == "b") return std::pow(1000.0, power + 1);
+  if (unit == "i" || unit == "ib") return std::pow(1024.0, power + 1);
+  return std::nullopt;
+}
+
+absl::StatusOr<int64_t> ToBytes(std::string_view text, const Quantity& quantity,
+                                const std::string& advice) {
+  const std::optional<double> unit = UnitBytes(quantity.unit);
+  if (!unit) return Refuse(text, "has no unit that Lowtide knows", advice);
+  const double bytes = quantity.number * *unit;
+  if (!(bytes <= static_cast<double>(kMostBytes))) return Refuse(text, "is too large", advice);
+  if (*unit == 1 && bytes != std::floor(bytes)) {
+    return Refuse(text, "is not a whole number of bytes", advice);
+  }
+  return std::llround(bytes);
+}
+
+// Three significant digits, or all of those before the point.
+std::string WithUnit(double number, const char* unit) {
+  const double size = std::abs(number);
+  const int decimals = (size < 99.95 ? 1 : 0) + (size < 9.995 ? 1 : 0);
+  return absl::StrFormat("%.*f %s", decimals, number, unit);
+}
+
+}  // namespace
+
+int64_t BudgetSpec::Resolve(int64_t unplanned_peak_bytes, int64_t capacity_bytes) const {
+  const auto share = [](double part, int64_t whole) {
+    return static_cast<int64_t>(
+        std::min(part * static_cast<double>(whole), static_cast<double>(kMostBytes)));
+  };
+  if (form == Form::kBytes) return bytes;
+  if (form == Form::kFraction) return share(fraction, unplanned_peak_bytes);
+  return capacity_bytes > 0 ? share(kUsableShare, capacity_bytes) : unplanned_peak_bytes;
+}
+
+absl::StatusOr<int64_t> ParseBytes(std::string_view text) {
+  LOWTIDE_ASSIGN_OR_RETURN(const Quantity quantity, ParseQuantity(text, kSizeAdvice));
+  return ToBytes(text, quantity, kSizeAdvice);
+}
+
+absl::StatusOr<BudgetSpec> ParseBudget(std::string_view text) {
+  if (Tidy(text) == "auto") return BudgetSpec{};
+  LOWTIDE_ASSIGN_OR_RETURN(const Quantity quantity, ParseQuantity(text, kBudgetAdvice));
+  if (quantity.number == 0) return Refuse(text, "leaves no memory", kBudgetAdvice);
+  if (quantity.unit == "%") {
+    if (!std::isfinite(quantity.number)) return Refuse(text, "is too large", kBudgetAdvice);
+    return BudgetSpec{.form = BudgetSpec::Form::kFraction, .fraction = quantity.number / 100};
+  }
+  if (quantity.unit.empty() && quantity.number < 1) {
+    return Refuse(text, "is ambiguous",
+                  absl::StrFormat("Write %g%% for a share of the unplanned peak, or %gGiB.",
+                                  quantity.number * 100, quantity.number));
+  }
+  LOWTIDE_ASSIGN_OR_RETURN(const int64_t bytes, ToBytes(text, quantity, kBudgetAdvice));
+  return BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = bytes};
+}
+
+std::string FormatBytes(int64_t bytes) {
+  if (bytes > -kKiB && bytes < kKiB) return absl::StrCat(bytes, " B");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB"};
+  double number = static_cast<double>(bytes) / kKiB;
+  size_t unit = 0;
+  for (; std::abs(number) >= 1023.5 && unit + 1 < kUnits.size(); ++unit) number /= kKiB;
+  return WithUnit(number, kUnits[unit]);
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds == 0) return "0 s";
+  constexpr std::array kUnits = {"s", "ms", "us", "ns"};
+  size_t unit = 0;
+  for (; std::abs(seconds) < 0.9995 && unit + 1 < kUnits.size(); ++unit) seconds *= 1000;
+  return WithUnit(seconds, kUnits[unit]);
+}
+
+}  // namespace lowtide::core
