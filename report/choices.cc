@@ -1,0 +1,78 @@
+#include "report/choices.h"
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+#include <tuple>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "report/modules.h"
+#include "report/text.h"
+
+namespace lowtide::core {
+namespace {
+
+// Empty if there is none.
+std::string Mismatch(const Profile& profile, const Plan& plan) {
+  const Graph& graph = profile.graph;
+  if (profile.mode == ProfileMode::kTime) return "this one has times only";
+  if (plan.device_type != profile.device.type) {
+    return absl::StrCat("it is for ", Printable(plan.device_type), ", not ",
+                        Printable(profile.device.type));
+  }
+  if (plan.ops.size() != graph.ops.size()) {
+    return absl::StrCat("it has ", FormatCount(std::ssize(plan.ops), "op"), ", not ",
+                        graph.ops.size());
+  }
+  if (!std::ranges::equal(plan.ops, graph.ops, {}, &PlannedOp::signature, &Op::signature)) {
+    return "its ops are different";
+  }
+  const auto is_known = [&](ValueId id) { return id && id.index < std::ssize(graph.values); };
+  const auto is_same = [&](const PlannedValue& value) {
+    return is_known(value.id) && graph[value.id].producer == value.producer &&
+           graph[value.id].bytes == value.bytes;
+  };
+  if (!std::ranges::all_of(plan.values, is_same) ||
+      !std::ranges::all_of(plan.actions, is_known, &Action::value) ||
+      plan.unplanned_peak_bytes != PeakBytes(profile)) {
+    return "its sizes are different";
+  }
+  return "";
+}
+
+}  // namespace
+
+absl::Status CheckPlanIsFor(const Profile& profile, const Plan& plan) {
+  const std::string mismatch = Mismatch(profile, plan);
+  if (mismatch.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("The plan was made from another profile: ", mismatch,
+                   ". Give the profile that it was made from, or plan again."));
+}
+
+std::vector<Choice> Choices(const Profile& profile, const Plan& plan) {
+  const Graph& graph = profile.graph;
+  const ModuleTree tree = RollUpFolded(graph);
+  absl::flat_hash_map<std::tuple<size_t, std::string_view, Method>, size_t> places;
+  std::vector<Choice> choices;
+  for (const PlannedValue& value : plan.values) {
+    if (value.method == Method::kKeep) continue;
+    const OpId producer = value.producer;
+    const size_t module = producer ? tree.of_op[static_cast<size_t>(producer.index)] : 0;
+    const std::string_view op = producer ? std::string_view(graph[producer].name) : "(input)";
+    const auto [place, is_new] = places.try_emplace({module, op, value.method}, choices.size());
+    if (is_new) {
+      choices.push_back(
+          {.module = tree.modules[module].path, .op = std::string(op), .method = value.method});
+    }
+    Choice& choice = choices[place->second];
+    ++choice.values;
+    choice.bytes += value.bytes;
+    choice.cost_seconds += value.cost_seconds;
+  }
+  std::ranges::stable_sort(choices, std::greater(), &Choice::bytes);
+  return choices;
+}
+
+}  // namespace lowtide::core
