@@ -2,6 +2,9 @@
 
 find_package(Python COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND OR NOT EXISTS "${TORCH_ROOT}/lib/libtorch_python.so")
+  if(SKBUILD)
+    message(FATAL_ERROR "A wheel needs Python's headers (python3-dev) and the torch wheel.")
+  endif()
   message(STATUS "Python's headers or torch's Python library are missing: no Python package")
   return()
 endif()

@@ -17,6 +17,8 @@ lowtide_test(planner lowtide_planner)
 lowtide_test(report lowtide_report)
 
 if(LOWTIDE_TORCH)
+  # These tests spend their time inside LibTorch, and optimizing its headers doubles their build.
+  add_compile_options(-O0)
   # The objects are named because some only register with the dispatcher, and a linker takes from a
   # static library just what is referred to.
   set(runtime $<TARGET_OBJECTS:lowtide_runtime>)

@@ -1,0 +1,39 @@
+# `cmake --install` gives the command, the library, its header and the CMake package. A wheel has
+# the same layout inside site-packages/lowtide, with the Python module in place of the command.
+
+include(CMakePackageConfigHelpers)
+
+if(SKBUILD)
+  set(prefix lowtide/)
+  # The torch of the build may be a temporary one, so the wheel names the one installed beside it.
+  set(installed_torch_root ../../../../torch)
+  cmake_path(GET TORCH_ROOT PARENT_PATH site)
+  string(REPLACE "${site}/" "$ORIGIN/../../" cudart_dir "${LOWTIDE_CUDART_DIR}")
+  set_target_properties(lowtide PROPERTIES
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib;${cudart_dir}")
+  set_target_properties(lowtide_python PROPERTIES
+    INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+  install(TARGETS lowtide_python RUNTIME_DEPENDENCY_SET needed DESTINATION lowtide)
+  install(FILES ${PROJECT_BINARY_DIR}/python/lowtide/_build.py DESTINATION lowtide)
+  # Debian's static Abseil is not position-independent, so its shared libraries come along.
+  install(RUNTIME_DEPENDENCY_SET needed DESTINATION lowtide/lib
+          PRE_INCLUDE_REGEXES "^libabsl_" PRE_EXCLUDE_REGEXES ".")
+else()
+  set(prefix "")
+  set(installed_torch_root ${TORCH_ROOT})
+  if(TARGET lowtide_command)
+  set_target_properties(lowtide lowtide_command PROPERTIES
+    INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS lowtide_command DESTINATION bin)
+  endif()
+endif()
+
+install(TARGETS lowtide EXPORT lowtideTargets
+        LIBRARY DESTINATION ${prefix}lib INCLUDES DESTINATION ${prefix}include)
+install(DIRECTORY include/lowtide DESTINATION ${prefix}include)
+
+configure_file(cmake/lowtideConfig.cmake.in package/lowtideConfig.cmake @ONLY)
+write_basic_package_version_file(package/lowtideConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT lowtideTargets NAMESPACE lowtide:: DESTINATION ${prefix}lib/cmake/lowtide)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${prefix}lib/cmake/lowtide)
+install(FILES cmake/LibTorch.cmake DESTINATION ${prefix}lib/cmake/lowtide)
