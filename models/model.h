@@ -13,6 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "models/listing.h"
 #include "profiler/subject.h"
 
 namespace lowtide::core {
@@ -45,8 +46,8 @@ class Model {
     return inputs;
   }
 
-  // Fails if the model cannot be trained at all. Otherwise gives warnings, if any.
-  virtual absl::StatusOr<std::vector<std::string>> CheckTrainable() const {
+  // Switches to training mode, and gives warnings, if any. Fails if the model cannot be trained.
+  virtual absl::StatusOr<std::vector<std::string>> StartTraining() {
     return std::vector<std::string>();
   }
 
@@ -59,6 +60,12 @@ class Model {
   // Returns a function that puts the model back as it is now, any number of times. What it keeps is
   // outside PyTorch's allocators. By default it covers the contents of Tensors().
   virtual std::function<void()> Snapshot();
+
+  // The model's IR. Given `arguments` from Bind, it also runs and measures each node.
+  virtual absl::StatusOr<Listing> List(const std::vector<c10::IValue>* /*arguments*/) {
+    return absl::InvalidArgumentError(
+        "Only a TorchScript file has an IR to list. `lowtide profile` shows the ops of any model.");
+  }
 };
 
 // Errors follow graph/status.h.
