@@ -51,6 +51,7 @@ endfunction()
 lowtide_part(graph)
 lowtide_part(planner lowtide_graph)
 lowtide_part(report lowtide_planner)
+include(report/embed.cmake OPTIONAL)
 
 if(LOWTIDE_TORCH)
   find_package(CLI11 REQUIRED)

@@ -18,6 +18,10 @@ if(SKBUILD)
   # Debian's static Abseil is not position-independent, so its shared libraries come along.
   install(RUNTIME_DEPENDENCY_SET needed DESTINATION lowtide/lib
           PRE_INCLUDE_REGEXES "^libabsl_" PRE_EXCLUDE_REGEXES ".")
+  foreach(bundled libabsl-dev libjs-dygraphs libcli11-dev nlohmann-json3-dev)
+    install(FILES /usr/share/doc/${bundled}/copyright DESTINATION lowtide/licenses
+            RENAME ${bundled}.txt OPTIONAL)
+  endforeach()
 else()
   set(prefix "")
   set(installed_torch_root ${TORCH_ROOT})
