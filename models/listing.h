@@ -10,11 +10,11 @@
 
 namespace lowtide::core {
 
-// Constants and submodules are not nodes: they are written where they are used.
+// Constants and attributes are not nodes: they are written where they are used.
 struct ListedNode {
-  std::string kind;  // "aten::relu". The arms of a branch are "then" and "else".
+  std::string kind;  // "aten::relu". A block is "then", "else" or "body".
   std::string text;  // "%y = aten::relu(%x)"
-  int depth = 0;     // How many branches and loops it is in.
+  int depth = 0;     // One more for a block than for its node, and for what is in the block.
   std::string module;
   std::string source;
   // The last node that needs its outputs; one past the last node if the method returns one.
@@ -22,7 +22,7 @@ struct ListedNode {
 
   // The rest is measured. Time adds up over the runs of a loop, and memory is the highest.
   int64_t runs = 0;
-  std::string shapes;  // "f32[8,64]"
+  std::string shapes;  // "8x512:int64"
   double seconds = 0;
   int64_t output_bytes = 0;  // Newly allocated, so 0 for a view.
   int64_t peak_bytes = 0;

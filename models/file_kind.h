@@ -1,0 +1,30 @@
+// Tells what a file is from its contents, before anything in it is compiled or unpickled.
+
+#ifndef LOWTIDE_MODELS_FILE_KIND_H_
+#define LOWTIDE_MODELS_FILE_KIND_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace lowtide::core {
+
+enum class FileKind : uint8_t {
+  kTorchScript,
+  kEarlyTorchScript,  // From PyTorch 1.2 or before.
+  kExportedProgram,   // torch.export.save
+  kTensors,           // torch.save of tensors or a state dict.
+  kPickledModule,     // torch.save of an nn.Module.
+  kPlainPickle,       // Also torch.save before PyTorch 1.6.
+  kNumpy,
+  kSafetensors,
+  kUnknown,
+};
+
+// Fails if the file is missing, damaged, or past the limits in docs/command.md.
+absl::StatusOr<FileKind> IdentifyFile(const std::string& path);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_MODELS_FILE_KIND_H_

@@ -1,0 +1,198 @@
+#include "models/flat_graph.h"
+
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/ir/ir.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "graph/status.h"
+#include "models/values.h"
+
+namespace lowtide::core {
+namespace {
+
+namespace jit = torch::jit;
+
+constexpr int64_t kMaxNodes = 5'000'000;
+// Starts each module's path in a call stack, where an empty name would be taken for a missing one.
+constexpr absl::string_view kRoot = "self";
+
+class Inliner {
+ public:
+  absl::Status Run(jit::Graph& graph) {
+    paths_[graph.inputs().front()] = std::string(kRoot);
+    return Expand(*graph.block());
+  }
+
+ private:
+  struct Call {
+    jit::Function* function;
+    jit::SourceRange site;
+    jit::ModuleInstanceInfo module;
+  };
+
+  absl::Status Expand(jit::Block& block) {
+    return Expand(block.param_node()->next(), block.return_node());
+  }
+
+  absl::Status Expand(jit::Node* begin, const jit::Node* end) {
+    const jit::InlinedCallStackPtr stack = CallStack();
+    for (jit::Node* next = begin; next != end;) {
+      jit::Node* node = std::exchange(next, next->next());
+      if (++node_count_ > kMaxNodes || std::ssize(calls_) > kMaxNesting) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("The model is past the limit of ", kMaxNodes, " nodes and ", kMaxNesting,
+                         " nested calls. Script its loops instead of tracing them."));
+      }
+      if (stack) node->setCallStack(stack);
+      if (node->kind() == c10::prim::GetAttr && paths_.contains(node->input())) {
+        std::string path = absl::StrCat(paths_[node->input()], ".", node->s(c10::attr::name));
+        if (node->output()->type()->is_module()) paths_[node->output()] = std::move(path);
+      }
+      for (jit::Block* block : node->blocks()) LOWTIDE_RETURN_IF_ERROR(Expand(*block));
+      if (jit::GraphFunction* callee = Callee(*node)) {
+        LOWTIDE_RETURN_IF_ERROR(Inline(*node, *callee));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Null for anything but a call to TorchScript code that is known before the run.
+  static jit::GraphFunction* Callee(jit::Node& node) {
+    if (node.kind() == c10::prim::CallFunction) {
+      return jit::tryToGraphFunction(
+          *node.input(0)->type()->expectRef<c10::FunctionType>().function());
+    }
+    if (node.kind() != c10::prim::CallMethod) return nullptr;
+    const auto type = node.input(0)->type()->cast<c10::ClassType>();
+    return type ? jit::tryToGraphFunction(type->getMethod(node.s(c10::attr::name))) : nullptr;
+  }
+
+  absl::Status Inline(jit::Node& call, jit::GraphFunction& callee) {
+    const bool is_method = call.kind() == c10::prim::CallMethod;
+    jit::ModuleInstanceInfo module = calls_.empty()
+                                         ? jit::ModuleInstanceInfo(nullptr, std::string(kRoot))
+                                         : calls_.back().module;
+    if (is_method && paths_.contains(call.input(0))) {
+      module = {call.input(0)->type()->expect<c10::ClassType>(), paths_[call.input(0)]};
+    }
+
+    jit::Node* before = call.prev();
+    const jit::WithInsertPoint here(&call);
+    const std::vector<jit::Value*> results = jit::insertGraph(
+        *call.owningGraph(), *callee.graph(), call.inputs().slice(is_method ? 0 : 1));
+    for (size_t i = 0; i < results.size(); ++i) call.output(i)->replaceAllUsesWith(results[i]);
+
+    calls_.push_back({&callee, call.sourceRange(), std::move(module)});
+    LOWTIDE_RETURN_IF_ERROR(Expand(before->next(), &call));
+    calls_.pop_back();
+    call.destroy();
+    return absl::OkStatus();
+  }
+
+  jit::InlinedCallStackPtr CallStack() const {
+    jit::InlinedCallStackPtr stack;
+    for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
+      stack = stack ? c10::make_intrusive<jit::InlinedCallStack>(stack, call->function, call->site,
+                                                                 call->module)
+                    : c10::make_intrusive<jit::InlinedCallStack>(call->function, call->site,
+                                                                 call->module);
+    }
+    return stack;
+  }
+
+  absl::flat_hash_map<const jit::Value*, std::string> paths_;  // Of the values that are modules.
+  std::vector<Call> calls_;
+  int64_t node_count_ = 0;
+};
+
+std::string WithoutRoot(absl::string_view path) {
+  return std::string(path.substr(std::min(path.size(), kRoot.size() + 1)));
+}
+
+// Picks the innermost line that is not PyTorch's own, or else the innermost.
+class SourceLine {
+ public:
+  // From the innermost range outwards.
+  void Consider(const jit::SourceRange& serialized) {
+    if (settled_) return;
+    const jit::SourceRange range = serialized.findSourceRangeThatGenerated().value_or(serialized);
+    const auto place = range.file_line_col();
+    if (!place) return;
+    const std::string& file = std::get<0>(*place);
+    Offer(file, std::to_string(std::get<1>(*place)));
+    // A traced node's text is the Python stack, in lines of "file(line): function".
+    if (settled_ || range.start() != 0) return;
+    const std::string text = range.source()->text_str().str();
+    if (!text.starts_with(file)) return;
+    for (const absl::string_view frame : absl::StrSplit(text, '\n')) {
+      const size_t close = frame.rfind("): ");
+      const size_t open = frame.rfind('(', close);
+      if (settled_ || close == absl::string_view::npos || open == absl::string_view::npos) return;
+      // Further out is the code that started the trace.
+      if (absl::StrContains(frame, "/torch/jit/")) return;
+      Offer(frame.substr(0, open), frame.substr(open + 1, close - open - 1));
+    }
+  }
+
+  const std::string& text() const { return text_; }
+
+ private:
+  void Offer(absl::string_view file, absl::string_view line) {
+    settled_ =
+        !absl::StrContains(file, "-packages/torch/") && !absl::StrContains(file, "/torch/nn/");
+    if (settled_ || text_.empty())
+      text_ = absl::StrCat(file.substr(file.rfind('/') + 1), ":", line);
+  }
+
+  std::string text_;
+  bool settled_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<jit::Graph>> Flatten(jit::Function& method) {
+  std::shared_ptr<jit::Graph> graph = jit::toGraphFunction(method).graph()->copy();
+  LOWTIDE_RETURN_IF_ERROR(Inliner().Run(*graph));
+  return graph;
+}
+
+Location LocateNode(const jit::Node& node) {
+  Location location;
+  SourceLine line;
+  line.Consider(node.sourceRange());
+  if (const auto stack = node.callstack()) {
+    const std::vector<jit::InlinedCallStackEntry> calls = (*stack)->vec();
+    if (const auto& module = std::get<2>(calls.back())) {
+      location.module = WithoutRoot(module->instance_name());
+    }
+    for (auto call = calls.rbegin(); call != calls.rend(); ++call)
+      line.Consider(std::get<1>(*call));
+  }
+  location.source = line.text();
+  return location;
+}
+
+Location LocateRunningNode() {
+  Location location;
+  // Each frame reads "instance(Type)::function".
+  for (const std::string& frame : jit::currentModuleHierarchy()) {
+    if (absl::StartsWith(frame, kRoot)) {
+      location.module = WithoutRoot(absl::string_view(frame).substr(0, frame.rfind('(')));
+    }
+  }
+  SourceLine line;
+  const std::vector<jit::StackEntry> stack = jit::currentCallstack();
+  for (auto entry = stack.rbegin(); entry != stack.rend(); ++entry) line.Consider(entry->range);
+  location.source = line.text();
+  return location;
+}
+
+}  // namespace lowtide::core

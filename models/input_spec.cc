@@ -1,0 +1,232 @@
+#include "models/input_spec.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "graph/status.h"
+
+namespace lowtide::core {
+namespace {
+
+using c10::ScalarType;
+
+constexpr size_t kMaxDimensions = 64;
+// Up to here a double holds every integer.
+constexpr double kMaxExactInteger = 0x1p53;
+
+struct Dtype {
+  ScalarType type;
+  std::array<const char*, 4> names;
+  double least = -kMaxExactInteger;  // For integers.
+  double most = kMaxExactInteger;
+};
+
+constexpr std::array<Dtype, 11> kDtypes = {{
+    {ScalarType::Float, {"float32", "float", "f32", "fp32"}},
+    {ScalarType::Double, {"float64", "double", "f64", "fp64"}},
+    {ScalarType::Half, {"float16", "half", "f16", "fp16"}},
+    {ScalarType::BFloat16, {"bfloat16", "bf16"}},
+    {ScalarType::ComplexFloat, {"complex64", "cfloat"}},
+    {ScalarType::Long, {"int64", "long", "i64", "int"}},
+    {ScalarType::Int, {"int32", "i32"}, INT32_MIN, INT32_MAX},
+    {ScalarType::Short, {"int16", "short", "i16"}, INT16_MIN, INT16_MAX},
+    {ScalarType::Char, {"int8", "i8"}, INT8_MIN, INT8_MAX},
+    {ScalarType::Byte, {"uint8", "u8"}, 0, UINT8_MAX},
+    {ScalarType::Bool, {"bool"}, 0, 1},
+}};
+
+const Dtype* FindDtype(absl::string_view name) {
+  absl::ConsumePrefix(&name, "torch.");
+  for (const Dtype& dtype : kDtypes) {
+    for (const char* alias : dtype.names) {
+      if (alias != nullptr && name == alias) return &dtype;
+    }
+  }
+  return nullptr;
+}
+
+// Takes off one pair of brackets, with the trailing comma that Python allows in them.
+bool ConsumeBrackets(absl::string_view& text) {
+  if (text.size() < 2) return false;
+  if (!(text.front() == '[' && text.back() == ']') &&
+      !(text.front() == '(' && text.back() == ')')) {
+    return false;
+  }
+  text = absl::StripAsciiWhitespace(text.substr(1, text.size() - 2));
+  absl::ConsumeSuffix(&text, ",");
+  return true;
+}
+
+std::optional<std::vector<int64_t>> ParseIntegers(absl::string_view text) {
+  std::vector<int64_t> numbers;
+  if (ConsumeBrackets(text) && text.empty()) return numbers;
+  const std::string commas = absl::StrReplaceAll(text, {{"x", ","}, {"×", ","}, {"*", ","}});
+  for (const absl::string_view part : absl::StrSplit(commas, ',')) {
+    const std::vector<absl::string_view> words = absl::StrSplit(part, ' ', absl::SkipEmpty());
+    if (words.empty()) return std::nullopt;
+    for (const absl::string_view word : words) {
+      if (!absl::SimpleAtoi(word, &numbers.emplace_back())) return std::nullopt;
+    }
+  }
+  return numbers;
+}
+
+absl::StatusOr<RandomTensor::Range> ParseRange(absl::string_view text) {
+  const std::pair<absl::string_view, absl::string_view> ends =
+      absl::StrSplit(text, absl::MaxSplits("..", 1));
+  RandomTensor::Range range;
+  // "0...5" could end at 5 or at .5.
+  if (absl::StrContains(text, "...") || !absl::SimpleAtod(ends.first, &range.low) ||
+      !absl::SimpleAtod(ends.second, &range.high) || !std::isfinite(range.high - range.low) ||
+      range.high < range.low) {
+    return absl::InvalidArgumentError("A range is two numbers, the lower first: 0..30000.");
+  }
+  return range;
+}
+
+absl::Status CheckIntegerRange(const RandomTensor::Range& range, const Dtype& dtype) {
+  if (range.low != std::floor(range.low) || range.high != std::floor(range.high)) {
+    return absl::InvalidArgumentError("The range of an integer tensor takes whole numbers.");
+  }
+  if (range.low < dtype.least || std::max(range.low, range.high - 1) > dtype.most) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("The range does not fit ", dtype.names[0], ". Narrow it."));
+  }
+  if (range.high == range.low + 1) {
+    const auto low = static_cast<int64_t>(range.low);
+    return absl::InvalidArgumentError(absl::StrCat("A range leaves out its upper end. Write ", low,
+                                                   "..", low + 2, " for both values, or ", low,
+                                                   "..", low, " for ", low, " alone."));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<InputSpec> ParseRandomTensor(std::vector<int64_t> shape, absl::string_view options) {
+  if (shape.size() > kMaxDimensions) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("A tensor has at most ", kMaxDimensions, " dimensions."));
+  }
+  if (std::ranges::any_of(shape, [](int64_t size) { return size <= 0; })) {
+    return absl::InvalidArgumentError("Give each dimension a size of 1 or more.");
+  }
+  RandomTensor tensor;
+  tensor.shape = std::move(shape);
+  const Dtype* dtype = nullptr;
+  for (absl::string_view option : absl::StrSplit(options, ':', absl::SkipWhitespace())) {
+    option = absl::StripAsciiWhitespace(option);
+    if (option == "channels_last" || option == "channels-last") {
+      tensor.channels_last = true;
+    } else if (absl::StrContains(option, "..") && !tensor.range) {
+      LOWTIDE_ASSIGN_OR_RETURN(tensor.range, ParseRange(option));
+    } else if (dtype == nullptr && FindDtype(option) != nullptr) {
+      dtype = FindDtype(option);
+    } else {
+      std::string names;
+      for (const Dtype& known : kDtypes) {
+        absl::StrAppend(&names, names.empty() ? "" : ", ", known.names[0]);
+      }
+      return absl::InvalidArgumentError(absl::StrCat("'", option, "' does not belong there. ",
+                                                     "A shape may be followed by one type (", names,
+                                                     "), one range (0..100) and channels_last."));
+    }
+  }
+  if (tensor.channels_last && tensor.shape.size() != 4 && tensor.shape.size() != 5) {
+    return absl::InvalidArgumentError("channels_last needs four or five dimensions.");
+  }
+  if (dtype == nullptr) return tensor;
+  tensor.dtype = dtype->type;
+  if (tensor.range && c10::isIntegralType(tensor.dtype, /*includeBool=*/true)) {
+    LOWTIDE_RETURN_IF_ERROR(CheckIntegerRange(*tensor.range, *dtype));
+  }
+  return tensor;
+}
+
+absl::StatusOr<InputSpec> ParsePlain(absl::string_view type, absl::string_view text) {
+  if (type == "int") {
+    if (int64_t value = 0; absl::SimpleAtoi(text, &value)) return InputSpec(value);
+    if (auto values = ParseIntegers(text)) return InputSpec(*std::move(values));
+    return absl::InvalidArgumentError("Write int:16000, or int:2,3 for a list.");
+  }
+  if (type == "float") {
+    if (double value = 0; absl::SimpleAtod(text, &value)) return InputSpec(value);
+    return absl::InvalidArgumentError("Write float:0.5, with a point.");
+  }
+  if (bool value = false; absl::SimpleAtob(text, &value)) return InputSpec(value);
+  return absl::InvalidArgumentError("Write bool:true or bool:false.");
+}
+
+absl::StatusOr<InputSpec> ListBatches(const std::filesystem::path& folder) {
+  TensorFiles files;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string extension = absl::AsciiStrToLower(entry->path().extension().string());
+    const bool hidden = entry->path().filename().string().starts_with('.');
+    if (!hidden && (extension == ".pt" || extension == ".pth" || extension == ".npy")) {
+      files.paths.push_back(entry->path().string());
+    }
+  }
+  if (error) return absl::InvalidArgumentError(absl::StrCat(error.message(), "."));
+  if (files.paths.empty()) {
+    return absl::InvalidArgumentError(
+        "The folder has no .pt, .pth or .npy file. Save one for each batch in it.");
+  }
+  // So that batch9 comes before batch10.
+  std::ranges::sort(files.paths, [](const std::string& a, const std::string& b) {
+    return strverscmp(a.c_str(), b.c_str()) < 0;
+  });
+  return files;
+}
+
+absl::StatusOr<InputSpec> Parse(const std::string& text) {
+  if (absl::StartsWithIgnoreCase(text, "str:")) return InputSpec(text.substr(4));
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  if (lower == "none") return InputSpec();
+  std::pair<absl::string_view, absl::string_view> parts =
+      absl::StrSplit(lower, absl::MaxSplits(':', 1));
+  const absl::string_view head = absl::StripAsciiWhitespace(parts.first);
+  if (head == "int" || head == "float" || head == "bool") {
+    return ParsePlain(head, absl::StripAsciiWhitespace(parts.second));
+  }
+
+  std::error_code ignored;
+  const bool exists = std::filesystem::exists(text, ignored);
+  if (auto shape = ParseIntegers(head)) {
+    if (!exists) return ParseRandomTensor(*std::move(shape), parts.second);
+    return absl::InvalidArgumentError(
+        absl::StrCat("That is both a shape and a path. Write ", text, ":float32 or ./", text, "."));
+  }
+  if (std::filesystem::is_directory(text, ignored)) return ListBatches(text);
+  if (exists) return TensorFiles{{text}};
+  return absl::InvalidArgumentError(
+      "It is no shape, and there is no such file. Write a shape (32x3x224x224 or "
+      "8x512:int64:0..30000), a path, int:16000, float:0.5, bool:true, str:text or none.");
+}
+
+}  // namespace
+
+absl::StatusOr<InputSpec> ParseInputSpec(const std::string& text) {
+  absl::StatusOr<InputSpec> spec = Parse(text);
+  if (spec.ok()) return spec;
+  return absl::InvalidArgumentError(
+      absl::StrCat("Cannot use '", text, "' as an input. ", spec.status().message()));
+}
+
+std::string DtypeName(ScalarType dtype) {
+  const auto* known = std::ranges::find(kDtypes, dtype, &Dtype::type);
+  return known != kDtypes.end() ? known->names[0] : absl::AsciiStrToLower(c10::toString(dtype));
+}
+
+}  // namespace lowtide::core
