@@ -1,0 +1,179 @@
+#include "cli/cli.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <filesystem>
+#include <iostream>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "cli/command.h"
+#include "graph/files.h"
+#include "graph/units.h"
+#include "models/errors.h"
+#include "report/text.h"
+
+namespace lowtide::core {
+namespace {
+
+struct Command {
+  const char* name;
+  const char* summary;
+  Work (*define)(Flags&);
+};
+
+constexpr std::array kCommands = {
+    Command{"graph", "List a TorchScript model's IR, and measure its nodes", DefineGraph},
+    Command{"profile", "Measure the time and memory of a training step", DefineProfile},
+    Command{"plan", "Choose what to swap and recompute to fit a budget", DefinePlan},
+    Command{"train", "Train inside a budget", DefineTrain},
+};
+
+enum ExitStatus : uint8_t { kDone = 0, kFailed = 1, kWrongUsage = 2, kOverBudget = 3 };
+
+class ParserFlags : public Flags {
+ public:
+  explicit ParserFlags(CLI::App& app) : app_(app) {}
+
+  void Positional(const std::string& name, std::string* target, const std::string& help) override {
+    app_.add_option(name, *target, help)->required()->type_name("");
+  }
+
+  void Switch(const std::string& names, bool* target, const std::string& help) override {
+    app_.add_flag(names, *target, help);
+  }
+
+  void Text(const std::string& names, std::string* target, const std::string& help) override {
+    app_.add_option(names, *target, help)->capture_default_str();
+  }
+
+  void List(const std::string& names, std::vector<std::string>* target,
+            const std::string& help) override {
+    app_.add_option(names, *target, help);
+  }
+
+  void Integer(const std::string& names, int64_t* target, int64_t least,
+               const std::string& help) override {
+    const auto read = [=](const std::string& text) {
+      if (absl::SimpleAtoi(text, target) && *target >= least) return;
+      throw CLI::ValidationError(
+          names, absl::StrCat("'", text, "' is not a whole number of ", least, " or more."));
+    };
+    app_.add_option_function<std::string>(names, read, help)
+        ->type_name("INT")
+        ->default_str(std::to_string(*target));
+  }
+
+  void Number(const std::string& names, std::optional<double>* target,
+              const std::string& help) override {
+    const auto read = [=](const std::string& text) {
+      double& number = target->emplace();
+      if (absl::SimpleAtod(text, &number) && std::isfinite(number) && number >= 0) return;
+      throw CLI::ValidationError(
+          names, absl::StrCat("'", text, "' is not a number of 0 or more, such as 0.001."));
+    };
+    app_.add_option_function<std::string>(names, read, help)->type_name("NUMBER");
+  }
+
+ private:
+  CLI::App& app_;
+};
+
+// Mends two things that the shell and the parser would take apart.
+std::vector<std::string> Mend(const std::vector<std::string>& arguments) {
+  std::vector<std::string> mended;
+  for (const std::string& argument : arguments) {
+    // `--budget 20 GB`, without quotes.
+    const size_t count = mended.size();
+    if (count >= 2 && (mended[count - 2] == "--budget" || mended[count - 2] == "--host-limit") &&
+        !argument.empty() && (absl::ascii_isalpha(argument.front()) || argument == "%") &&
+        ParseBudget(mended.back() + " " + argument).ok()) {
+      mended.back() += " " + argument;
+      continue;
+    }
+    // CLI11 reads `[32,3,224,224]` as four values.
+    std::string& added = mended.emplace_back(argument);
+    const size_t open = added.starts_with("--") ? added.find('=') + 1 : 0;
+    if (added.ends_with(']') && added[open] == '[' &&
+        added.find_first_not_of("0123456789, x", open + 1) == added.size() - 1) {
+      added[open] = '(';
+      added.back() = ')';
+    }
+  }
+  return mended;
+}
+
+void Say(const char* label, absl::string_view message) {
+  std::vector<std::string> lines = absl::StrSplit(absl::StripAsciiWhitespace(message), '\n');
+  for (std::string& line : lines) line = Printable(line);
+  std::cerr << label << ": " << absl::StrJoin(lines, "\n") << '\n';
+}
+
+ExitStatus Finish(const absl::Status& status) {
+  const bool printed = static_cast<bool>(std::cout.flush());
+  if (status.ok() && printed) return kDone;
+  Say("error", status.ok() ? "Cannot write to standard output." : status.message());
+  if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) return kWrongUsage;
+  return absl::IsResourceExhausted(status) ? kOverBudget : kFailed;
+}
+
+}  // namespace
+
+void Warn(const std::string& message) { Say("warning", message); }
+
+absl::Status CheckOutput(const std::string& output, const std::string& input) {
+  if (output.empty()) return absl::OkStatus();
+  if (std::error_code ignored; std::filesystem::equivalent(output, input, ignored)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("-o would replace ", input, ", which is the input. Name another file."));
+  }
+  return CheckWritable(output);
+}
+
+int Main(const std::vector<std::string>& arguments, const ModelOpener& open_python_model) {
+  CLI::App app("Train PyTorch models inside a memory budget, with the same gradients.", "lowtide");
+  app.set_version_flag("--version", "lowtide " LOWTIDE_VERSION);
+  app.require_subcommand(0, 1);
+
+  Context context = {.open_python_model = open_python_model};
+  std::vector<std::pair<const CLI::App*, Work>> works;
+  for (const Command& command : kCommands) {
+    CLI::App* parser = app.add_subcommand(command.name, command.summary);
+    ParserFlags flags(*parser);
+    works.emplace_back(parser, command.define(flags));
+    flags.Switch("--json", &context.json, "Print one JSON object instead of text");
+  }
+
+  std::vector<std::string> reversed = Mend(arguments);
+  std::ranges::reverse(reversed);
+  std::optional<std::string> complaint;
+  try {
+    app.parse(reversed);
+  } catch (const CLI::Success& help_or_version) {
+    app.exit(help_or_version);
+    return Finish(absl::OkStatus());
+  } catch (const CLI::ParseError& error) {
+    complaint = error.what();
+  }
+
+  const auto chosen = std::ranges::find_if(works, [](auto& work) { return work.first->parsed(); });
+  if (chosen == works.end()) {
+    std::cerr << app.help();
+    return Finish(absl::InvalidArgumentError(
+        arguments.empty() ? "Name one of these commands."
+                          : absl::StrCat("'", arguments[0], "' is not one of these commands.")));
+  }
+  if (complaint) {
+    return Finish(absl::InvalidArgumentError(
+        absl::StrCat(*complaint, "\nSee `lowtide ", chosen->first->get_name(), " --help`.")));
+  }
+  return Finish(Catching([&] { return chosen->second(context); }));
+}
+
+}  // namespace lowtide::core

@@ -1,0 +1,124 @@
+// lowtide graph
+
+#include <algorithm>
+#include <iostream>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cli/command.h"
+#include "cli/json.h"
+#include "cli/model_flags.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "report/text.h"
+
+namespace lowtide::core {
+namespace {
+
+int64_t PeakBytes(const Listing& listing) {
+  int64_t bytes = 0;
+  for (const ListedNode& node : listing.nodes) bytes = std::max(bytes, node.peak_bytes);
+  return bytes;
+}
+
+double Seconds(const Listing& listing) {
+  double seconds = 0;
+  for (const ListedNode& node : listing.nodes) seconds += node.seconds;
+  return seconds;
+}
+
+void PrintJson(const std::string& signature, const Listing& listing, bool measured) {
+  std::vector<JsonObject> nodes;
+  for (const ListedNode& node : listing.nodes) {
+    JsonObject& json = nodes.emplace_back();
+    json.Set("kind", node.kind);
+    json.Set("text", node.text);
+    json.Set("depth", int64_t{node.depth});
+    json.Set("module", node.module);
+    json.Set("source", node.source);
+    if (node.last_use) json.Set("last_use", *node.last_use);
+    if (!measured) continue;
+    json.Set("runs", node.runs);
+    json.Set("shapes", node.shapes);
+    json.Set("seconds", node.seconds);
+    json.Set("output_bytes", node.output_bytes);
+    json.Set("peak_bytes", node.peak_bytes);
+    json.Set("active_bytes", node.active_bytes);
+  }
+  JsonObject json;
+  json.Set("signature", signature);
+  if (measured) {
+    json.Set("peak_bytes", PeakBytes(listing));
+    json.Set("step_seconds", Seconds(listing));
+  }
+  json.Set("nodes", nodes);
+  json.Set("returned", listing.returned);
+  json.Print();
+}
+
+std::string Indent(const ListedNode& node) {
+  return std::string(static_cast<size_t>(node.depth) * 2, ' ');
+}
+
+void PrintIr(const Listing& listing) {
+  const size_t width = std::to_string(listing.nodes.size()).size() + 2;
+  const auto number = [width](size_t index) {
+    const std::string digits = std::to_string(index);
+    return absl::StrCat(std::string(width - digits.size(), ' '), digits, "  ");
+  };
+  for (size_t i = 0; i < listing.nodes.size(); ++i) {
+    const ListedNode& node = listing.nodes[i];
+    const std::string place = absl::StrCat(node.module.empty() ? "" : " ", node.module,
+                                           node.source.empty() ? "" : " ", node.source);
+    std::cout << number(i) << Indent(node) << Printable(node.text) << (place.empty() ? "" : "  #")
+              << Printable(place) << '\n';
+  }
+  std::cout << number(listing.nodes.size()) << "return " << Printable(listing.returned) << '\n';
+}
+
+void PrintMeasurements(const Listing& listing) {
+  Table table({Table::Right("#"), Table::Left("node"), Table::Left("module"), Table::Left("shapes"),
+               Table::Right("runs"), Table::Right("time"), Table::Right("new"),
+               Table::Right("peak"), Table::Right("after"), Table::Right("last use")});
+  for (size_t i = 0; i < listing.nodes.size(); ++i) {
+    const ListedNode& node = listing.nodes[i];
+    if (node.runs == 0) continue;
+    const bool timed = node.seconds > 0;  // A branch or loop has its time in its nodes.
+    table.Add({std::to_string(i), Indent(node) + node.kind, node.module, node.shapes,
+               node.runs > 1 ? std::to_string(node.runs) : "",
+               timed ? FormatSeconds(node.seconds) : "",
+               node.output_bytes > 0 ? FormatBytes(node.output_bytes) : "",
+               timed ? FormatBytes(node.peak_bytes) : "", FormatBytes(node.active_bytes),
+               node.last_use ? std::to_string(*node.last_use) : ""});
+  }
+  std::cout << "\nNodes, each run alone and without gradients\n"
+            << table.Text() << "\nTogether they take " << FormatSeconds(Seconds(listing))
+            << ", with a peak of " << FormatBytes(PeakBytes(listing)) << ".\n";
+}
+
+absl::Status ShowGraph(const ModelFlags& flags, const Context& context) {
+  LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags, context));
+  setup.trainer.forward_only = true;
+  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
+  const bool measured = !flags.inputs.empty();
+  LOWTIDE_ASSIGN_OR_RETURN(const Listing listing, trainer->List(measured));
+  if (context.json) {
+    PrintJson(trainer->Signature(), listing, measured);
+    return absl::OkStatus();
+  }
+  std::cout << Printable(trainer->Signature()) << "\n\n";
+  PrintIr(listing);
+  if (measured) PrintMeasurements(listing);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Work DefineGraph(Flags& flags) {
+  auto model = std::make_shared<ModelFlags>();
+  AddModelFlags(flags, model.get());
+  return [model](const Context& context) { return ShowGraph(*model, context); };
+}
+
+}  // namespace lowtide::core

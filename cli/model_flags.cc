@@ -1,0 +1,133 @@
+#include "cli/model_flags.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "models/errors.h"
+#include "report/progress.h"
+#include "runtime/device.h"
+
+namespace lowtide::core {
+namespace {
+
+constexpr double kDefaultLearningRate = 1e-3;  // PyTorch's, for both optimizers.
+
+absl::StatusOr<OptimizerKind> ParseOptimizer(const std::string& text) {
+  const std::string word = absl::AsciiStrToLower(text);
+  if (word == "sgd") return OptimizerKind::kSgd;
+  if (word == "adamw") return OptimizerKind::kAdamW;
+  if (word == "none") return OptimizerKind::kNone;
+  return absl::InvalidArgumentError(
+      absl::StrCat("There is no optimizer '", text, "'. Use sgd, adamw or none."));
+}
+
+absl::StatusOr<std::optional<c10::ScalarType>> ParseAutocast(const std::string& text) {
+  const std::string word = absl::AsciiStrToLower(text);
+  if (word.empty() || word == "none") return std::nullopt;
+  if (word == "bf16" || word == "bfloat16") return c10::ScalarType::BFloat16;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--autocast takes bf16 or none, not '", text,
+      "'. float16 needs a gradient scaler: use lowtide.limit in your own loop for that."));
+}
+
+absl::Status LoadLibrary(const std::string& path) {
+  // Without a slash, dlopen searches the system's folders and not the current one.
+  std::error_code ignored;
+  const std::string name =
+      std::filesystem::exists(path, ignored) ? std::filesystem::absolute(path).string() : path;
+  if (dlopen(name.c_str(), RTLD_NOW | RTLD_GLOBAL) != nullptr) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "Cannot load ", path, ". Pass a shared library that was built for this PyTorch.\n  cause: ",
+      dlerror()));  // NOLINT(concurrency-mt-unsafe): glibc keeps it for each thread.
+}
+
+absl::Status CheckSwapDir(const std::string& path) {
+  std::error_code ignored;
+  if (path.empty() ||
+      (std::filesystem::is_directory(path, ignored) && access(path.c_str(), W_OK) == 0)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("--swap-dir ", path, " is not a folder that can be written. Create it first."));
+}
+
+}  // namespace
+
+void AddModelFlags(Flags& flags, ModelFlags* model) {
+  flags.Positional("MODEL", &model->path, "A TorchScript file, a .pt2 file or file.py:function");
+  flags.List("--input", &model->inputs,
+             "For each argument: 32x3x224x224, 8x512:int64:0..30000, a file, a folder of batches, "
+             "int:16000, float:0.5, bool:true, str:text or none");
+  flags.Text("--device", &model->device, "cpu, cuda or cuda:N; by default the GPU if there is one");
+  flags.Text("--autocast", &model->autocast, "bf16, to run forward and the loss under autocast");
+  flags.Text("--optimizer", &model->optimizer, "sgd, adamw or none");
+  flags.Number("--lr", &model->learning_rate, "The learning rate; by default 0.001");
+  flags.Text("--loss", &model->loss, "cross-entropy, mse, bce or a TorchScript file");
+  flags.Text("--target", &model->target, "What the loss compares with, written like an input");
+  flags.Text("--method", &model->method, "The model's method to call");
+  flags.List("--load-library", &model->libraries, "Shared libraries that define custom ops");
+  flags.Text("--host-limit", &model->host_limit,
+             "The most to swap out at once; by default half of the host's free memory");
+  flags.Text("--swap-dir", &model->swap_dir, "Where a CPU run keeps its swap file");
+  flags.Integer("--seed", &model->seed, 0, "Seeds random inputs and the model's random numbers");
+  flags.Switch("--deterministic", &model->deterministic,
+               "Use only kernels that give the same bits in every run");
+}
+
+absl::StatusOr<ModelSetup> SetUp(const ModelFlags& flags, const Context& context) {
+  ModelSetup setup;
+  TrainerOptions& trainer = setup.trainer;
+  trainer.path = flags.path;
+  trainer.method = flags.method;
+  trainer.open_python_model = context.open_python_model;
+  trainer.loss = flags.loss;
+  trainer.learning_rate = flags.learning_rate.value_or(kDefaultLearningRate);
+  trainer.seed = static_cast<uint64_t>(flags.seed);
+  trainer.deterministic = flags.deterministic;
+  trainer.warn = Warn;
+  for (const std::string& input : flags.inputs) {
+    LOWTIDE_ASSIGN_OR_RETURN(trainer.inputs.emplace_back(), ParseInputSpec(input));
+  }
+  if (!flags.target.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(trainer.target, ParseInputSpec(flags.target));
+  }
+  LOWTIDE_ASSIGN_OR_RETURN(trainer.optimizer, ParseOptimizer(flags.optimizer));
+  LOWTIDE_ASSIGN_OR_RETURN(trainer.autocast, ParseAutocast(flags.autocast));
+
+  if (!flags.host_limit.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(setup.profile.host_limit_bytes, ParseBytes(flags.host_limit));
+  }
+  LOWTIDE_RETURN_IF_ERROR(CheckSwapDir(flags.swap_dir));
+  setup.profile.swap_dir = flags.swap_dir;
+
+  // cuBLAS reads this as it starts, and repeats its results only with a fixed workspace.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet.
+  if (flags.deterministic) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+  LOWTIDE_ASSIGN_OR_RETURN(trainer.device, OpenDevice(flags.device));
+  for (const std::string& library : flags.libraries) LOWTIDE_RETURN_IF_ERROR(LoadLibrary(library));
+  return setup;
+}
+
+absl::StatusOr<Profile> ProfileTrainer(Trainer& trainer, ProfileOptions options) {
+  ProgressBar bar("Profiling");
+  options.progress = bar.Callback();
+  Profile profile;
+  LOWTIDE_RETURN_IF_ERROR(Catching([&] {
+    LOWTIDE_RETURN_IF_ERROR(trainer.Start());
+    LOWTIDE_RETURN_IF_ERROR(trainer.LoadBatch(trainer.LargestBatch()));
+    LOWTIDE_ASSIGN_OR_RETURN(profile,
+                             ProfileStep([&] { trainer.Step(); }, trainer.subject(), options));
+    return absl::OkStatus();
+  }));
+  return profile;
+}
+
+}  // namespace lowtide::core

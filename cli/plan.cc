@@ -1,0 +1,90 @@
+// lowtide plan
+
+#include <iostream>
+#include <memory>
+
+#include "cli/command.h"
+#include "cli/json.h"
+#include "graph/format.h"
+#include "graph/names.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "planner/planner.h"
+#include "report/terminal.h"
+#include "report/text.h"
+
+namespace lowtide::core {
+namespace {
+
+struct PlanFlags {
+  std::string profile;
+  std::string budget;
+  std::string strategy = "best";
+  std::string host_limit;
+  std::optional<double> effort;
+  std::string output;
+};
+
+int64_t BytesBy(const Plan& plan, Method method) {
+  int64_t bytes = 0;
+  for (const PlannedValue& value : plan.values) bytes += value.method == method ? value.bytes : 0;
+  return bytes;
+}
+
+void PrintJson(const Plan& plan) {
+  JsonObject json;
+  json.Set("model", plan.model.name);
+  json.Set("strategy", Name(plan.strategy));
+  json.Set("budget_bytes", plan.budget_bytes);
+  json.Set("peak_bytes", plan.peak_bytes);
+  json.Set("step_seconds", plan.step_seconds);
+  json.Set("lower_bound_seconds", plan.lower_bound_seconds);
+  json.Set("unplanned_peak_bytes", plan.unplanned_peak_bytes);
+  json.Set("unplanned_step_seconds", plan.unplanned_step_seconds);
+  json.Set("host_bytes", plan.host_bytes);
+  json.Set("swapped_bytes", BytesBy(plan, Method::kSwap));
+  json.Set("recomputed_bytes", BytesBy(plan, Method::kRecompute));
+  json.Print();
+}
+
+absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
+  if (flags.budget.empty()) {
+    return absl::InvalidArgumentError("Name a budget: --budget 20GiB, 50% or auto.");
+  }
+  LOWTIDE_ASSIGN_OR_RETURN(const BudgetSpec budget, ParseBudget(flags.budget));
+  PlanOptions options;
+  LOWTIDE_ASSIGN_OR_RETURN(options.strategy, ParseName<Strategy>(flags.strategy));
+  if (!flags.host_limit.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(options.host_limit_bytes, ParseBytes(flags.host_limit));
+  }
+  options.effort = flags.effort.value_or(options.effort);
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.profile));
+
+  LOWTIDE_ASSIGN_OR_RETURN(const Profile profile, LoadProfile(flags.profile));
+  options.budget_bytes = budget.Resolve(PeakBytes(profile), profile.device.capacity_bytes);
+  LOWTIDE_ASSIGN_OR_RETURN(const Plan plan, MakePlan(profile, options));
+  if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(SavePlan(plan, flags.output));
+  if (context.json) {
+    PrintJson(plan);
+  } else {
+    std::cout << PlanText(profile, plan);
+    if (!flags.output.empty()) std::cout << "\nWrote " << Printable(flags.output) << ".\n";
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Work DefinePlan(Flags& flags) {
+  auto given = std::make_shared<PlanFlags>();
+  flags.Positional("PROFILE", &given->profile, "A file from `lowtide profile -o`");
+  flags.Text("--budget", &given->budget, "20GiB, 50% of the unplanned peak, or auto");
+  flags.Text("--strategy", &given->strategy, "best, msps, recompute or swap");
+  flags.Text("--host-limit", &given->host_limit,
+             "The most to swap out at once; by default the profile's");
+  flags.Number("--effort", &given->effort, "Scales how long the search goes on; by default 1");
+  flags.Text("-o,--output", &given->output, "Where to write the plan, as JSON");
+  return [given](const Context& context) { return RunPlan(*given, context); };
+}
+
+}  // namespace lowtide::core

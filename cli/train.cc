@@ -1,0 +1,253 @@
+// lowtide train
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cli/command.h"
+#include "cli/json.h"
+#include "cli/model_flags.h"
+#include "cli/run.h"
+#include "graph/format.h"
+#include "graph/names.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "models/errors.h"
+#include "planner/planner.h"
+#include "report/text.h"
+#include "runtime/device.h"
+
+namespace lowtide::core {
+namespace {
+
+struct TrainFlags {
+  ModelFlags model;
+  std::string plan;
+  std::string budget;
+  std::string strategy;
+  int64_t steps = 5;
+  bool verify = false;
+  std::string output;
+};
+
+// The run that --verify compares with.
+struct Baseline {
+  Run run;
+  bool swapped = false;  // Plain PyTorch did not fit, so every saved value was swapped.
+};
+
+struct Outcome {
+  std::shared_ptr<const Plan> plan;
+  Run run;
+  std::optional<Baseline> baseline;
+  std::optional<std::string> difference;
+};
+
+absl::StatusOr<Plan> ProfileAndPlan(Trainer& trainer, ProfileOptions profiling,
+                                    const BudgetSpec& budget, Strategy strategy) {
+  if (budget.form == BudgetSpec::Form::kBytes) profiling.ceiling_bytes = budget.bytes;
+  absl::StatusOr<Profile> profile = ProfileTrainer(trainer, profiling);
+  if (IsOutOfMemory(profile.status())) {
+    profiling.mode = ProfileMode::kSwap;
+    profile = ProfileTrainer(trainer, profiling);
+  }
+  if (IsOutOfMemory(profile.status())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("The step does not fit on the device even with every saved value swapped ",
+                     "out. Use a smaller batch.\n  cause: ", profile.status().message()));
+  }
+  LOWTIDE_RETURN_IF_ERROR(profile.status());
+  return MakePlan(*profile, {.budget_bytes = budget.Resolve(PeakBytes(*profile),
+                                                            profile->device.capacity_bytes),
+                             .strategy = strategy,
+                             .host_limit_bytes = profiling.host_limit_bytes});
+}
+
+absl::StatusOr<Baseline> RunBaseline(Trainer& trainer, const RunOptions& planned, bool may_fit) {
+  RunOptions options = {.label = "Verifying", .steps = planned.steps, .digest = true};
+  if (may_fit) {
+    absl::StatusOr<Run> plain = RunSteps(trainer, options);
+    if (plain.ok()) return Baseline{.run = *std::move(plain)};
+    if (!IsOutOfMemory(plain.status())) return plain.status();
+  }
+  GovernorOptions& swap_all =
+      options.governor.emplace(planned.governor.value_or(GovernorOptions()));
+  swap_all.plan = nullptr;
+  swap_all.budget = BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = 1};
+  swap_all.strategy = Strategy::kSwap;
+  swap_all.warn = [](const std::string& /*over_budget*/) {};
+  LOWTIDE_ASSIGN_OR_RETURN(Run swapped, RunSteps(trainer, options));
+  return Baseline{.run = std::move(swapped), .swapped = true};
+}
+
+void PrintJson(const Outcome& outcome) {
+  const Plan& plan = *outcome.plan;
+  const Run& run = outcome.run;
+  JsonObject json;
+  json.Set("model", plan.model.name);
+  json.Set("strategy", Name(plan.strategy));
+  json.Set("budget_bytes", plan.budget_bytes);
+  json.Set("peak_bytes", run.peak_bytes);
+  json.Set("step_seconds", run.step_seconds);
+  json.Set("predicted_peak_bytes", plan.peak_bytes);
+  json.Set("predicted_step_seconds", plan.step_seconds);
+  json.Set("unplanned_peak_bytes", plan.unplanned_peak_bytes);
+  json.Set("unplanned_step_seconds", plan.unplanned_step_seconds);
+  json.Set("swapped_bytes", run.last_step.swapped_bytes);
+  json.Set("recomputed_bytes", run.last_step.recomputed_bytes);
+  json.Set("unplanned_evictions", run.last_step.unplanned_evictions);
+  json.Set("unmatched_ops", run.last_step.unmatched_ops);
+  json.Set("losses", run.losses);
+  if (outcome.baseline) {
+    json.Set("baseline", outcome.baseline->swapped ? "swap" : "unplanned");
+    json.Set("baseline_peak_bytes", outcome.baseline->run.peak_bytes);
+    json.Set("baseline_step_seconds", outcome.baseline->run.step_seconds);
+    json.Set("identical", !outcome.difference);
+    if (outcome.difference) json.Set("first_difference", *outcome.difference);
+  }
+  json.Print();
+}
+
+void PrintText(const Outcome& outcome) {
+  const Plan& plan = *outcome.plan;
+  const Run& run = outcome.run;
+  const Run* plain =
+      outcome.baseline && !outcome.baseline->swapped ? &outcome.baseline->run : nullptr;
+  const int64_t bytes_before = plain != nullptr ? plain->peak_bytes : plan.unplanned_peak_bytes;
+  const double seconds_before =
+      plain != nullptr ? plain->step_seconds : plan.unplanned_step_seconds;
+
+  Table table({Table::Left(""), Table::Right(plain != nullptr ? "before" : "before (profiled)"),
+               Table::Right("after"), Table::Right("change"), Table::Right("predicted")});
+  table.Add({"peak memory", FormatBytes(bytes_before), FormatBytes(run.peak_bytes),
+             FormatChange(static_cast<double>(bytes_before), static_cast<double>(run.peak_bytes)),
+             FormatBytes(plan.peak_bytes)});
+  table.Add({"step time", FormatSeconds(seconds_before), FormatSeconds(run.step_seconds),
+             FormatChange(seconds_before, run.step_seconds), FormatSeconds(plan.step_seconds)});
+  table.Add({"last loss", plain != nullptr ? absl::StrCat(plain->losses.back()) : "",
+             absl::StrCat(run.losses.back())});
+  std::cout << "Trained " << Printable(plan.model.name) << " for "
+            << FormatCount(std::ssize(run.losses), "step") << " with a budget of "
+            << FormatBytes(plan.budget_bytes) << ".\n\n"
+            << table.Text() << "\nThe last step recomputed "
+            << FormatBytes(run.last_step.recomputed_bytes) << " and swapped "
+            << FormatBytes(run.last_step.swapped_bytes) << ".\n";
+  if (!outcome.baseline) return;
+  if (plain == nullptr) {
+    std::cout << "Plain PyTorch does not fit, so the comparison is with swapping everything.\n";
+  }
+  if (!outcome.difference) {
+    std::cout
+        << "Losses, gradients, weights, buffers and random state are identical, bit for bit.\n";
+  }
+}
+
+// What the exit status should say about a run that finished.
+absl::Status Judge(const Outcome& outcome, bool kernels_repeat) {
+  if (outcome.difference) {
+    return absl::InternalError(absl::StrCat(
+        "The two runs differ, first in ", *outcome.difference, ". ",
+        kernels_repeat
+            ? "Unless the model has state or randomness outside PyTorch, please report this."
+            : "Some GPU kernels give other bits in each run: verify again with --deterministic."));
+  }
+  const std::vector<double>& losses = outcome.run.losses;
+  if (const auto bad = std::ranges::find_if_not(losses, [](double x) { return std::isfinite(x); });
+      bad != losses.end()) {
+    Warn(absl::StrCat("The loss is ", *bad, " in step ", bad - losses.begin() + 1,
+                      ". Lower --lr, or give inputs in the range that the model expects."));
+  }
+  if (outcome.run.peak_bytes > outcome.plan->budget_bytes) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "The peak was ", FormatBytes(outcome.run.peak_bytes), ", which is ",
+        FormatBytes(outcome.run.peak_bytes - outcome.plan->budget_bytes),
+        " over the budget. Plan for these same inputs and flags, or raise the budget."));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Train(const TrainFlags& flags, const Context& context) {
+  if (flags.plan.empty() == flags.budget.empty()) {
+    return absl::InvalidArgumentError(
+        "Give either --budget (20GiB, 50% or auto) or --plan (a file from `lowtide plan -o`).");
+  }
+  if (!flags.plan.empty() && !flags.strategy.empty()) {
+    return absl::InvalidArgumentError(
+        "A plan has its strategy already. Give --strategy to `lowtide plan`, or with --budget.");
+  }
+  Plan plan;
+  BudgetSpec budget;
+  if (flags.plan.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(budget, ParseBudget(flags.budget));
+    if (!flags.strategy.empty()) {
+      LOWTIDE_ASSIGN_OR_RETURN(plan.strategy, ParseName<Strategy>(flags.strategy));
+    }
+  } else {
+    LOWTIDE_ASSIGN_OR_RETURN(plan, LoadPlan(flags.plan));
+  }
+  // Unlike a profile, trained weights may well be meant to replace the model.
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.plan));
+  LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags.model, context));
+  setup.trainer.steps = flags.steps;
+  const c10::Device device = setup.trainer.device;
+  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
+  if (flags.plan.empty() || flags.verify) trainer->Remember();
+  if (flags.plan.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(plan, ProfileAndPlan(*trainer, setup.profile, budget, plan.strategy));
+  }
+
+  Outcome outcome;
+  outcome.plan = std::make_shared<const Plan>(std::move(plan));
+  const RunOptions options = {
+      .label = "Training",
+      .steps = flags.steps,
+      .governor = GovernorOptions{.plan = outcome.plan,
+                                  .replan = false,
+                                  .strategy = outcome.plan->strategy,
+                                  .host_limit_bytes = setup.profile.host_limit_bytes,
+                                  .swap_dir = setup.profile.swap_dir,
+                                  .warn = Warn},
+      .digest = flags.verify};
+  absl::StatusOr<Run> run = RunSteps(*trainer, options);
+  if (IsOutOfMemory(run.status())) {
+    return absl::InternalError(absl::StrCat(
+        "The device ran out of memory with a budget of ", FormatBytes(outcome.plan->budget_bytes),
+        ". Lower it, or use --budget auto.\n  cause: ", run.status().message()));
+  }
+  LOWTIDE_ASSIGN_OR_RETURN(outcome.run, std::move(run));
+
+  if (flags.verify) {
+    const bool may_fit = outcome.plan->unplanned_peak_bytes <= CapacityBytes(device);
+    LOWTIDE_ASSIGN_OR_RETURN(outcome.baseline, RunBaseline(*trainer, options, may_fit));
+    outcome.difference = FirstDifference(outcome.run, outcome.baseline->run);
+  }
+  // After --verify the weights are the baseline's: the same, or else the ones to trust.
+  if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(trainer->Save(flags.output));
+  if (context.json) {
+    PrintJson(outcome);
+  } else {
+    PrintText(outcome);
+    if (!flags.output.empty()) std::cout << "Wrote " << Printable(flags.output) << ".\n";
+  }
+  return Judge(outcome, device.is_cpu() || flags.model.deterministic);
+}
+
+}  // namespace
+
+Work DefineTrain(Flags& flags) {
+  auto given = std::make_shared<TrainFlags>();
+  AddModelFlags(flags, &given->model);
+  flags.Text("--budget", &given->budget,
+             "20GiB, 50% of the unplanned peak, or auto. Profiles and plans first");
+  flags.Text("--strategy", &given->strategy, "With --budget: best, msps, recompute or swap");
+  flags.Text("--plan", &given->plan, "Instead of --budget, a file from `lowtide plan -o`");
+  flags.Integer("--steps", &given->steps, 1, "How many steps to train for");
+  flags.Switch("--verify", &given->verify, "Train without a plan too, and compare bit for bit");
+  flags.Text("-o,--output", &given->output, "Where to write the trained model");
+  return [given](const Context& context) { return Train(*given, context); };
+}
+
+}  // namespace lowtide::core
