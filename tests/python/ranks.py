@@ -1,0 +1,116 @@
+"""The scenarios that test_distributed.py starts under torchrun. Each rank checks its results."""
+
+import contextlib
+import datetime
+import sys
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from device import DEVICE, ON_GPU
+from harness import MODES, check, execute
+from nets import WIDTH, Block, adamw, batch, loss_of, net, net_around, train
+
+
+class SharedAndUnused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = net()
+        self.shared = Block()
+        self.unused = nn.Linear(WIDTH, WIDTH)
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.shared(self.blocks(self.shared(x)))
+
+
+def ddp_around_a_limited_model(run):
+    train(run, DistributedDataParallel(run.limit(net())))
+
+
+def limited_ddp_with_shared_and_unused_parameters(run):
+    train(run, run.limit(DistributedDataParallel(SharedAndUnused(), find_unused_parameters=True)))
+
+
+def ddp_with_accumulation(run):
+    model = run.limit(DistributedDataParallel(net(), gradient_as_bucket_view=True))
+    optimizer = adamw(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for context in (model.no_sync, contextlib.nullcontext):
+            with context():
+                loss_of(model(batch())).backward()
+        optimizer.step()
+        run.end_step(model)
+
+
+def collective_in_forward(run):
+    def centre(x):
+        mean = x.detach().mean(0)
+        distributed.all_reduce(mean)  # Writes `mean`, which its schema does not say.
+        return (x - mean).sin()
+
+    train(run, run.limit(net_around(centre)))
+
+
+def shard(model, units):
+    mesh = init_device_mesh(DEVICE, (distributed.get_world_size(),))
+    for unit in units:
+        fully_shard(unit, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def limited_fsdp(run):
+    model = net()
+    train(run, run.limit(shard(model, model)))
+
+
+def fsdp_around_a_limited_model_with_shared_and_unused_parameters(run):
+    model = run.limit(SharedAndUnused())
+    train(run, shard(model, [*model.blocks, model.shared]))
+
+
+SCENARIOS = {
+    "ddp": [
+        ddp_around_a_limited_model,
+        limited_ddp_with_shared_and_unused_parameters,
+        ddp_with_accumulation,
+        collective_in_forward,
+    ],
+    "fsdp": [limited_fsdp, fsdp_around_a_limited_model_with_shared_and_unused_parameters],
+}
+
+
+def on_this_rank(scenario):
+    def wrapped(run):
+        torch.manual_seed(distributed.get_rank())
+        count_collectives = distributed.group.WORLD._get_sequence_number_for_group
+        before = count_collectives()
+        scenario(run)
+        assert count_collectives() > before or distributed.get_world_size() == 1
+        run.record(collectives=count_collectives() - before)
+
+    return wrapped
+
+
+def main(engine):
+    distributed.init_process_group(
+        "nccl" if ON_GPU else "gloo", timeout=datetime.timedelta(seconds=120)
+    )
+    failures = []
+    for scenario in SCENARIOS[engine]:
+        plain = execute(on_this_rank(scenario))
+        for mode in MODES:
+            try:
+                check(on_this_rank(scenario), mode, plain)
+            except AssertionError as error:  # Raised after the run, so the ranks stay in step.
+                failures.append(f"{scenario.__name__}[{mode}]: {error}")
+    distributed.destroy_process_group()
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
