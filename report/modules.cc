@@ -145,6 +145,8 @@ ModuleTotals& ModuleTotals::operator+=(const ModuleTotals& other) {
   return *this;
 }
 
+std::string ModuleLabel(const std::string& path) { return path.empty() ? "(top level)" : path; }
+
 ModuleTree RollUp(const Graph& graph) {
   TreeBuilder builder;
   std::vector<size_t> of_op;

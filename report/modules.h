@@ -45,6 +45,9 @@ struct ModuleTree {
 // What lies deeper counts for its ancestor at this depth.
 inline constexpr int kMaxModuleDepth = 32;
 
+// `path`, or words for the root, whose path is empty.
+std::string ModuleLabel(const std::string& path);
+
 ModuleTree RollUp(const Graph& graph);
 
 // The same, with numbered siblings that run the same ops made one: "encoder.layer.[0-23].output".

@@ -24,16 +24,8 @@ constexpr size_t kListRows = 10;
 constexpr size_t kHolderRows = 5;
 constexpr size_t kChoiceRows = 20;
 
-constexpr auto Left = Table::Left;    // NOLINT(readability-identifier-naming)
-constexpr auto Right = Table::Right;  // NOLINT(readability-identifier-naming)
-
-std::string Section(const std::string& title, const Table& table) {
-  return table.empty() ? "" : absl::StrCat("\n", title, "\n", table.Text());
-}
-
 std::string BytesCell(int64_t bytes) { return bytes == 0 ? "" : FormatBytes(bytes); }
 std::string SecondsCell(double seconds) { return seconds == 0 ? "" : FormatSeconds(seconds); }
-std::string ModuleCell(const std::string& path) { return path.empty() ? "(top level)" : path; }
 double Real(int64_t bytes) { return static_cast<double>(bytes); }
 
 // The positions of the `count` highest scores, highest first and earlier before later.
@@ -44,17 +36,6 @@ std::vector<size_t> Highest(const std::vector<double>& scores, size_t count) {
   std::erase_if(order, [&](size_t i) { return scores[i] <= 0; });
   order.resize(std::min(count, order.size()));
   return order;
-}
-
-std::string Headline(const Profile& profile) {
-  const std::string& device =
-      profile.device.name.empty() ? profile.device.type : profile.device.name;
-  std::string text =
-      absl::StrCat(Printable(profile.model.name.empty() ? "A step" : profile.model.name), " on ",
-                   Printable(device), ": ", FormatSeconds(StepSeconds(profile)), " a step, ");
-  if (HasMemory(profile.graph))
-    absl::StrAppend(&text, FormatBytes(PeakBytes(profile)), " at the peak, ");
-  return absl::StrCat(text, FormatCount(std::ssize(profile.graph.ops), "op"), "\n");
 }
 
 std::string PhaseSection(const Profile& profile) {
@@ -124,7 +105,7 @@ std::string HolderSection(const ModuleTree& tree) {
   for (const Module& module : tree.modules) sizes.push_back(Real(module.own.held_bytes));
   Table table({Left(""), Right("")});
   for (const size_t row : Highest(sizes, kHolderRows)) {
-    table.Add({ModuleCell(tree.modules[row].path), FormatBytes(tree.modules[row].own.held_bytes)});
+    table.Add({ModuleLabel(tree.modules[row].path), FormatBytes(tree.modules[row].own.held_bytes)});
   }
   return Section(
       absl::StrCat("Held by the program itself at the peak, beside weights and gradients: ",
@@ -180,7 +161,7 @@ std::string ChoiceSection(const std::vector<Choice>& choices) {
   Table table({Left("module"), Left("op"), Left("method"), Right("values"), Right("bytes"),
                Right("cost"), Right("MSPS")});
   const auto add = [&table](const Choice& choice, const std::string& method) {
-    table.Add({ModuleCell(choice.module), choice.op, method, absl::StrCat(choice.values),
+    table.Add({ModuleLabel(choice.module), choice.op, method, absl::StrCat(choice.values),
                FormatBytes(choice.bytes), SecondsCell(choice.cost_seconds),
                MspsCell(choice.bytes, choice.cost_seconds)});
   };
@@ -205,11 +186,23 @@ std::string ChoiceSection(const std::vector<Choice>& choices) {
 
 }  // namespace
 
+std::string Headline(const Profile& profile) {
+  const std::string& device =
+      profile.device.name.empty() ? profile.device.type : profile.device.name;
+  std::string text =
+      absl::StrCat(Printable(profile.model.name.empty() ? "A step" : profile.model.name), " on ",
+                   Printable(device), ": ", FormatSeconds(StepSeconds(profile)), " a step, ");
+  if (HasMemory(profile.graph))
+    absl::StrAppend(&text, FormatBytes(PeakBytes(profile)), " at the peak, ");
+  return absl::StrCat(text, FormatCount(std::ssize(profile.graph.ops), "op"));
+}
+
 std::string ProfileText(const Profile& profile, std::optional<int64_t> budget_bytes) {
   const Graph& graph = profile.graph;
   const ModuleTree tree = RollUpFolded(graph);
   const bool has_memory = HasMemory(graph);
-  std::string text = absl::StrCat(Headline(profile), PhaseSection(profile), ModuleSection(tree));
+  std::string text =
+      absl::StrCat(Headline(profile), "\n", PhaseSection(profile), ModuleSection(tree));
   if (has_memory) absl::StrAppend(&text, PeakSection(graph), HolderSection(tree));
   absl::StrAppend(&text, SlowestSection(graph));
   if (has_memory && budget_bytes) absl::StrAppend(&text, OverBudgetSection(graph, *budget_bytes));

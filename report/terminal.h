@@ -12,6 +12,9 @@
 
 namespace lowtide::core {
 
+// The model, the device, the step time and the peak, in one line.
+std::string Headline(const Profile& profile);
+
 // Phases, modules, what makes up the peak and the slowest ops. With a budget, also the ops that run
 // while memory is over it.
 std::string ProfileText(const Profile& profile, std::optional<int64_t> budget_bytes = std::nullopt);

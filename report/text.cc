@@ -78,9 +78,6 @@ std::string FormatCount(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", std::string(noun), count == 1 ? "" : "s");
 }
 
-Table::Column Table::Left(std::string title) { return {std::move(title), Align::kLeft}; }
-Table::Column Table::Right(std::string title) { return {std::move(title), Align::kRight}; }
-
 Table::Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
 void Table::Add(const std::vector<std::string>& cells) {
@@ -115,6 +112,13 @@ std::string Table::Text() const {
   append(titles);
   for (const auto& row : rows_) append(row);
   return text;
+}
+
+Table::Column Left(std::string title) { return {std::move(title), Table::Align::kLeft}; }
+Table::Column Right(std::string title) { return {std::move(title), Table::Align::kRight}; }
+
+std::string Section(const std::string& title, const Table& table) {
+  return table.empty() ? "" : absl::StrCat("\n", title, "\n", table.Text());
 }
 
 }  // namespace lowtide::core

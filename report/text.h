@@ -26,8 +26,6 @@ class Table {
     std::string title;
     Align align = Align::kRight;
   };
-  static Column Left(std::string title);
-  static Column Right(std::string title);
 
   // A longer cell loses its middle.
   static constexpr size_t kMaxCellWidth = 56;
@@ -46,6 +44,12 @@ class Table {
   std::vector<Column> columns_;
   std::vector<std::vector<std::string>> rows_;
 };
+
+Table::Column Left(std::string title);
+Table::Column Right(std::string title);
+
+// A blank line, the title and the table; nothing if the table has no rows.
+std::string Section(const std::string& title, const Table& table);
 
 }  // namespace lowtide::core
 
