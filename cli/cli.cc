@@ -33,6 +33,9 @@ constexpr std::array kCommands = {
     Command{"profile", "Measure the time and memory of a training step", DefineProfile},
     Command{"plan", "Choose what to swap and recompute to fit a budget", DefinePlan},
     Command{"train", "Train inside a budget", DefineTrain},
+    Command{"report", "Show a profile as a page, a Perfetto trace, CSV or text", DefineReport},
+    Command{"diff", "Show what changed between two profiles", DefineDiff},
+    Command{"buckets", "List the gradient order, and advise on all-reduce buckets", DefineBuckets},
 };
 
 enum ExitStatus : uint8_t { kDone = 0, kFailed = 1, kWrongUsage = 2, kOverBudget = 3 };

@@ -61,6 +61,9 @@ Work DefineGraph(Flags& flags);
 Work DefineProfile(Flags& flags);
 Work DefinePlan(Flags& flags);
 Work DefineTrain(Flags& flags);
+Work DefineReport(Flags& flags);
+Work DefineDiff(Flags& flags);
+Work DefineBuckets(Flags& flags);
 
 }  // namespace lowtide::core
 

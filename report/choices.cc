@@ -51,6 +51,15 @@ absl::Status CheckPlanIsFor(const Profile& profile, const Plan& plan) {
                    ". Give the profile that it was made from, or plan again."));
 }
 
+std::vector<Method> Methods(const Graph& graph, const Plan* plan) {
+  std::vector<Method> methods(graph.values.size(), Method::kKeep);
+  if (plan == nullptr) return methods;
+  for (const PlannedValue& value : plan->values) {
+    methods[static_cast<size_t>(value.id.index)] = value.method;
+  }
+  return methods;
+}
+
 std::vector<Choice> Choices(const Profile& profile, const Plan& plan) {
   const Graph& graph = profile.graph;
   const ModuleTree tree = RollUpFolded(graph);

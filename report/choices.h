@@ -16,6 +16,9 @@ namespace lowtide::core {
 // Fails with InvalidArgument unless the plan's ids and sizes are those of the profile.
 absl::Status CheckPlanIsFor(const Profile& profile, const Plan& plan);
 
+// Indexed by ValueId. With no plan, all are kept.
+std::vector<Method> Methods(const Graph& graph, const Plan* plan);
+
 // The outputs of one op in one module, with repeated blocks folded, that are evicted the same way.
 struct Choice {
   std::string module;

@@ -1,0 +1,37 @@
+# Compiles the page's files and its plotting library into lowtide_report, as PageTemplate().
+
+find_file(LOWTIDE_DYGRAPHS dygraph.min.js
+  PATH_SUFFIXES share/javascript/dygraphs DOC "dygraph.min.js from dygraphs 2")
+if(NOT LOWTIDE_DYGRAPHS)
+  message(FATAL_ERROR "The report page needs dygraphs 2. Install libjs-dygraphs, or pass "
+    "-DLOWTIDE_DYGRAPHS=/path/to/dygraph.min.js.")
+endif()
+
+# Sets `variable` to the files' contents, and configures again when one of them changes.
+function(lowtide_read variable)
+  set(contents "")
+  foreach(path IN LISTS ARGN)
+    cmake_path(ABSOLUTE_PATH path BASE_DIRECTORY ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/page)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+    file(READ ${path} text)
+    string(APPEND contents "${text}")
+  endforeach()
+  set(${variable} "${contents}" PARENT_SCOPE)
+endfunction()
+
+block()
+  lowtide_read(page index.html)
+  lowtide_read(style style.css)
+  lowtide_read(script common.js charts.js tables.js summary.js main.js)
+  lowtide_read(library ${LOWTIDE_DYGRAPHS})
+  string(REPLACE "//# sourceMappingURL=" "// " library "${library}")
+  string(CONFIGURE "${page}" page @ONLY)
+
+  set(source ${PROJECT_BINARY_DIR}/page_template.cc)
+  file(CONFIGURE OUTPUT ${source} @ONLY CONTENT [[
+#include "report/page.h"
+
+std::string_view lowtide::core::PageTemplate() { return R"lowtide(@page@)lowtide"; }
+]])
+  target_sources(lowtide_report PRIVATE ${source})
+endblock()

@@ -1,0 +1,56 @@
+#include "report/outlook.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "graph/status.h"
+
+namespace lowtide::core {
+namespace {
+
+constexpr int kCurvePoints = 12;
+// The curve is for its shape, so each of its points gets a shorter search than a plan does.
+constexpr double kCurveEffort = 0.25;
+
+// The points that no other beats in both peak and time.
+std::vector<CurvePoint> Frontier(std::vector<CurvePoint> points) {
+  std::ranges::sort(points, {}, [](const CurvePoint& point) {
+    return std::pair(point.peak_bytes, point.step_seconds);
+  });
+  std::vector<CurvePoint> frontier;
+  for (const CurvePoint& point : points) {
+    if (frontier.empty() || (point.peak_bytes > frontier.back().peak_bytes &&
+                             point.step_seconds <= frontier.back().step_seconds)) {
+      frontier.push_back(point);
+    }
+  }
+  return frontier;
+}
+
+}  // namespace
+
+absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
+                                  const ReportProgress& progress) {
+  const auto tell = [&progress](int64_t done) {
+    if (progress) progress(done, 2);
+  };
+  Outlook outlook;
+  tell(0);
+  PlanOptions options{.budget_bytes = PeakBytes(profile) / 2, .settle = true};
+  if (plan != nullptr && plan->budget_bytes == options.budget_bytes) {
+    outlook.half = *plan;
+  } else {
+    LOWTIDE_ASSIGN_OR_RETURN(outlook.half, MakePlan(profile, options));
+  }
+  tell(1);
+  options.effort = kCurveEffort;
+  LOWTIDE_ASSIGN_OR_RETURN(std::vector<CurvePoint> points,
+                           BudgetCurve(profile, options, kCurvePoints));
+  tell(2);
+  points.push_back({outlook.half.peak_bytes, outlook.half.step_seconds});
+  if (plan != nullptr) points.push_back({plan->peak_bytes, plan->step_seconds});
+  outlook.curve = Frontier(std::move(points));
+  return outlook;
+}
+
+}  // namespace lowtide::core

@@ -1,0 +1,29 @@
+// What less memory would cost.
+
+#ifndef LOWTIDE_REPORT_OUTLOOK_H_
+#define LOWTIDE_REPORT_OUTLOOK_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "graph/plan.h"
+#include "graph/profile.h"
+#include "planner/planner.h"
+#include "report/report.h"
+
+namespace lowtide::core {
+
+struct Outlook {
+  // For half of the unplanned peak; if that is out of reach, the plan with the lowest peak.
+  Plan half;
+  // By rising peak. It never lies above `half`, or above the plan given.
+  std::vector<CurvePoint> curve;
+};
+
+// `plan` may be null.
+absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
+                                  const ReportProgress& progress);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_REPORT_OUTLOOK_H_

@@ -1,0 +1,188 @@
+#include "report/page.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "graph/lifetime.h"
+#include "graph/names.h"
+#include "graph/status.h"
+#include "report/choices.h"
+#include "report/course.h"
+#include "report/modules.h"
+#include "report/outlook.h"
+#include "report/times.h"
+
+namespace lowtide::core {
+namespace {
+
+using Json = nlohmann::json;
+
+// Long lists go to the page as a row of column names followed by rows of cells, and with their
+// times in whole nanoseconds, which keeps the file small.
+Json Rows(std::initializer_list<const char*> columns) { return Json::array({Json(columns)}); }
+double Nanoseconds(double seconds) { return std::round(seconds * 1e9); }
+
+// Ops repeat a few strings many times, so they name them by number.
+class Strings {
+ public:
+  size_t Number(const std::string& text) {
+    const auto [place, is_new] = numbers_.try_emplace(text, texts_.size());
+    if (is_new) texts_.push_back(text);
+    return place->second;
+  }
+  const std::vector<std::string>& texts() const { return texts_; }
+
+ private:
+  absl::flat_hash_map<std::string, size_t> numbers_;
+  std::vector<std::string> texts_;
+};
+
+Json PhaseData(const Profile& profile) {
+  Json rows = Rows({"name", "mean", "median", "deviation", "inOps", "ops"});
+  for (const PhaseTime& phase : PhaseTimes(profile)) {
+    rows.push_back({phase.name, phase.seconds.mean, phase.seconds.median, phase.seconds.deviation,
+                    phase.op_seconds, phase.ops});
+  }
+  return rows;
+}
+
+void AddOpsAndModules(const Graph& graph, Json& data) {
+  const ModuleTree tree = RollUp(graph);
+  Json& modules = data["modules"] = Rows({"name", "path", "parent", "depth", "ops", "forward",
+                                          "backward", "parameters", "saved", "atPeak", "held"});
+  for (const Module& module : tree.modules) {
+    const ModuleTotals& total = module.total;
+    modules.push_back({module.name, module.path, module.parent, module.depth, total.ops,
+                       total.forward_seconds, total.backward_seconds, total.parameter_bytes,
+                       total.saved_bytes, total.peak_bytes, total.held_bytes});
+  }
+  Strings strings;
+  Json& ops = data["ops"] = Rows({"name", "phase", "module", "source", "args", "deviceNs", "hostNs",
+                                  "aloneNs", "adds", "peak"});
+  for (size_t i = 0; i < graph.ops.size(); ++i) {
+    const Op& op = graph.ops[i];
+    ops.push_back({strings.Number(op.name), strings.Number(Name(op.phase)), tree.of_op[i],
+                   strings.Number(op.source), strings.Number(op.arguments),
+                   Nanoseconds(op.device_seconds), Nanoseconds(op.host_seconds),
+                   Nanoseconds(op.alone_seconds), op.peak_bytes - op.start_bytes, op.peak_bytes});
+  }
+  data["strings"] = strings.texts();
+}
+
+Json CourseData(const Course& course) {
+  Json data = {{"momentsNs", Json::array()}, {"phases", Rows({"name", "start", "end"})}};
+  for (const double seconds : course.moment_seconds)
+    data["momentsNs"].push_back(Nanoseconds(seconds));
+  for (const PhaseRun& run : course.phases) {
+    data["phases"].push_back({Name(run.phase), run.start_seconds, run.end_seconds});
+  }
+  // For each kind, how it changes from op to op: mostly not at all.
+  for (size_t kind = 0; kind <= kWorkspace; ++kind) {
+    Json changes = Json::array();
+    int64_t before = 0;
+    for (const KindBytes& memory : course.memory) {
+      changes.push_back(memory[kind] - std::exchange(before, memory[kind]));
+    }
+    data["changes"].push_back(std::move(changes));
+  }
+  return data;
+}
+
+Json PeakData(const Graph& graph) {
+  const Peak peak = DescribePeak(graph);
+  return {{"op", peak.op.index},
+          {"bytes", peak.bytes},
+          {"byKind", peak.by_kind},
+          {"evictable", peak.evictable_bytes}};
+}
+
+Json CostData(const Plan& plan) {
+  return {{"budget", plan.budget_bytes},
+          {"peak", plan.peak_bytes},
+          {"seconds", plan.step_seconds},
+          {"unplannedSeconds", plan.unplanned_step_seconds},
+          {"hostBytes", plan.host_bytes}};
+}
+
+Json ChoiceData(const Profile& profile, const Plan& plan) {
+  Json rows = Rows({"module", "op", "method", "values", "bytes", "cost"});
+  for (const Choice& choice : Choices(profile, plan)) {
+    rows.push_back({ModuleLabel(choice.module), choice.op, Name(choice.method), choice.values,
+                    choice.bytes, choice.cost_seconds});
+  }
+  return rows;
+}
+
+// The saved activations, and whatever else the plan evicts.
+Json LifetimeData(const Profile& profile, const Plan& plan) {
+  const Graph& graph = profile.graph;
+  const std::vector<Method> methods = Methods(graph, &plan);
+  const std::vector<std::vector<Span>> residence = Residence(graph, plan.actions);
+  const std::vector<Lifetime> lifetimes = Lifetimes(profile);
+  Json rows = Rows({"producer", "type", "bytes", "method", "idleNs", "stays"});
+  for (size_t i = 0; i < graph.values.size(); ++i) {
+    const Value& value = graph.values[i];
+    const bool shown = value.kind == Kind::kActivation || methods[i] != Method::kKeep;
+    if (!value.saved || !shown || residence[i].empty()) continue;
+    Json stays = Json::array();
+    for (const Span& span : residence[i]) stays.push_back({span.begin.index, span.end.index});
+    rows.push_back({value.producer.index, value.dtype + "[" + absl::StrJoin(value.shape, ",") + "]",
+                    value.bytes, Name(methods[i]), Nanoseconds(lifetimes[i].idle_seconds),
+                    std::move(stays)});
+  }
+  return rows;
+}
+
+absl::Status AddMemory(const Profile& profile, const Plan* plan, const ReportProgress& progress,
+                       Json& data) {
+  LOWTIDE_ASSIGN_OR_RETURN(const Outlook outlook, LookAhead(profile, plan, progress));
+  const Plan& shown = plan != nullptr ? *plan : outlook.half;
+  LOWTIDE_ASSIGN_OR_RETURN(const Course before, LayOut(profile, nullptr));
+  LOWTIDE_ASSIGN_OR_RETURN(const Course after, LayOut(profile, &shown));
+  Json& memory = data["memory"] = {{"peak", PeakData(profile.graph)},
+                                   {"half", CostData(outlook.half)},
+                                   {"plan", CostData(shown)},
+                                   {"before", CourseData(before)},
+                                   {"after", CourseData(after)},
+                                   {"choices", ChoiceData(profile, shown)},
+                                   {"lifetimes", LifetimeData(profile, shown)},
+                                   {"curve", Rows({"peak", "seconds"})},
+                                   {"holders", Rows({"path", "atPeak", "held"})}};
+  for (size_t kind = 0; kind <= kWorkspace; ++kind) memory["kinds"].push_back(KindName(kind));
+  for (const CurvePoint& point : outlook.curve)
+    memory["curve"].push_back({point.peak_bytes, point.step_seconds});
+  for (const Module& module : RollUpFolded(profile.graph).modules) {
+    if (module.own.peak_bytes == 0) continue;
+    memory["holders"].push_back(
+        {ModuleLabel(module.path), module.own.peak_bytes, module.own.held_bytes});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Page(const Profile& profile, const Plan* plan,
+                                 const ReportProgress& progress) {
+  Json data = {{"model", profile.model.name},
+               {"device", profile.device.name.empty() ? profile.device.type : profile.device.name},
+               {"capacity", profile.device.capacity_bytes},
+               {"torch", profile.torch_version},
+               {"seconds", StepSeconds(profile)},
+               {"steps", profile.steps.size()},
+               {"phases", PhaseData(profile)}};
+  AddOpsAndModules(profile.graph, data);
+  if (profile.mode != ProfileMode::kTime && HasMemory(profile.graph)) {
+    LOWTIDE_RETURN_IF_ERROR(AddMemory(profile, plan, progress, data));
+  }
+  // Without "<", no name can close the script element that the data is in.
+  const std::string json = absl::StrReplaceAll(
+      data.dump(-1, ' ', false, Json::error_handler_t::replace), {{"<", "\\u003c"}});
+  return absl::StrReplaceAll(std::string(PageTemplate()), {{"LOWTIDE_DATA", json}});
+}
+
+}  // namespace lowtide::core

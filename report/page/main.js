@@ -1,0 +1,78 @@
+// Unpacks the data that report/page.cc wrote, and fills the page.
+
+// From the top of the stack down: what stays all through the step lies at the bottom.
+const STACKING = [
+  'workspace', 'temporary', 'activation', 'gradient', 'input', 'optimizer state', 'buffer', 'parameter',
+];
+
+function unpackCourse({ momentsNs, phases, changes }) {
+  const bytes = changes.map((steps) => {
+    let level = 0;
+    return steps.map((step) => (level += step));
+  });
+  return {
+    moments: momentsNs.map((ns) => ns / 1e9),
+    phases: records(phases),
+    bytes,
+    totals: bytes[0].map((_, op) => sum(bytes.map((levels) => levels[op]))),
+  };
+}
+
+function unpackMemory(memory) {
+  const before = unpackCourse(memory.before);
+  const after = unpackCourse(memory.after);
+  const place = (kind) => STACKING.indexOf(spoken(kind.name));
+  return {
+    ...memory,
+    before,
+    after,
+    kinds: memory.kinds
+      .map((name, index) => ({ name, index }))
+      .filter(({ index }) => before.bytes[index].some(Boolean) || after.bytes[index].some(Boolean))
+      .sort((a, b) => place(a) - place(b)),
+    choices: records(memory.choices),
+    lifetimes: records(memory.lifetimes),
+    curve: records(memory.curve),
+    holders: records(memory.holders),
+  };
+}
+
+function unpack(data) {
+  const { strings } = data;
+  const modules = records(data.modules);
+  for (const module of modules) {
+    module.children = [];
+    module.seconds = module.forward + module.backward;
+    if (module.depth > 0) modules[module.parent].children.push(module);
+  }
+  const ops = records(data.ops).map((op, index) => ({
+    index,
+    name: strings[op.name],
+    phase: strings[op.phase],
+    path: modules[op.module].path,
+    source: strings[op.source],
+    args: strings[op.args],
+    seconds: op.deviceNs / 1e9,
+    host: op.hostNs / 1e9,
+    alone: op.aloneNs / 1e9,
+    adds: op.adds,
+    peak: op.peak,
+  }));
+  return { ...data, modules, ops, phases: records(data.phases), memory: data.memory && unpackMemory(data.memory) };
+}
+
+function main() {
+  const report = unpack(JSON.parse(byId('data').textContent));
+  showHeader(report);
+  showPhases(report);
+  showTables(report);
+  if (!report.memory) {
+    for (const node of document.querySelectorAll('.needs-memory')) node.remove();
+    byId('times-only').hidden = false;
+    return;
+  }
+  for (const show of [showPeak, showHolders, showHalf, showCaptions, showHeld, plotAll]) show(report);
+  matchMedia('(prefers-color-scheme: dark)').addEventListener('change', () => plotAll(report));
+}
+
+main();

@@ -1,0 +1,93 @@
+// The words and small tables around the charts.
+
+const METHODS = ['keep', 'swap', 'recompute'];
+
+const figure = (text, remark) => element('p.figure', text, element('small', remark));
+const largest = (items, key) => items.filter((item) => item[key] > 0).sort((a, b) => b[key] - a[key]);
+
+function showHeader(report) {
+  const name = report.model || 'A training step';
+  document.title = `${name} \u00b7 Lowtide`;
+  byId('model').textContent = name;
+  byId('setting').textContent = [
+    report.device,
+    report.torch && `PyTorch ${report.torch}`,
+    formatCount(report.ops.length, 'op'),
+    `${formatSeconds(report.seconds)} a step`,
+  ].filter(Boolean).join(' \u00b7 ');
+}
+
+function showPeak({ memory: { peak }, ops, capacity }) {
+  const op = ops[peak.op];
+  byId('peak').append(
+    figure(formatBytes(peak.bytes), capacity > 0 ? `of ${formatBytes(capacity)}` : ''),
+    element('p', `Reached in ${op.phase}, by `, element('b', op.name), op.path ? ` in ${op.path}.` : '.'),
+    element('p', `${formatBytes(peak.evictable)} of it (${formatShare(peak.evictable, peak.bytes)}) is only waiting for backward, so a plan can evict it.`),
+  );
+}
+
+function showHolders({ memory: { peak, kinds, holders } }) {
+  const shares = largest(kinds.map(({ name, index }) => ({ name, bytes: peak.byKind[index] })), 'bytes');
+  const bar = element('div.shares', ...shares.map(({ name, bytes }) => {
+    const part = element('span');
+    part.style.flex = String(bytes / peak.bytes);
+    part.style.background = `var(${cssName(name)})`;
+    part.title = `${spoken(name)}: ${formatBytes(bytes)}`;
+    return part;
+  }));
+  byId('holds').append(
+    figure(formatShare(shares[0].bytes, peak.bytes), `${spoken(shares[0].name)}, ${formatBytes(shares[0].bytes)}`),
+    bar,
+    ...largest(holders, 'atPeak').slice(0, 3).map((module) => line(module.path, formatBytes(module.atPeak))),
+  );
+}
+
+function showHalf({ memory: { half, peak } }) {
+  const change = formatChange(half.unplannedSeconds, half.seconds);
+  const times = `${formatSeconds(half.seconds)} a step instead of ${formatSeconds(half.unplannedSeconds)}`;
+  if (half.peak <= half.budget) {
+    byId('half').append(
+      figure(change, 'step time'),
+      element('p', `Inside ${formatBytes(half.budget)}, the prediction is ${times}, with the same gradients.`),
+    );
+  } else {
+    const lowest = `${formatBytes(half.peak)} (${formatShare(half.peak, peak.bytes)})`;
+    byId('half').append(
+      figure('Out of reach', ''),
+      element('p', 'The lowest peak is ', element('b', lowest), `, at ${times} (${change}).`),
+    );
+  }
+}
+
+function showCaptions({ memory: { peak, plan, kinds, lifetimes } }) {
+  byId('before-caption').append(element('b', 'Unplanned'), ` \u00b7 ${formatBytes(peak.bytes)} \u00b7 ${formatSeconds(plan.unplannedSeconds)}`);
+  byId('after-caption').append(
+    element('b', plan.peak <= plan.budget ? `Planned for ${formatBytes(plan.budget)}` : 'Planned for the lowest peak'),
+    ` \u00b7 ${formatBytes(plan.peak)} \u00b7 ${formatSeconds(plan.seconds)} (${formatChange(plan.unplannedSeconds, plan.seconds)}), predicted`,
+  );
+  byId('kind-legend').append(...[...kinds].reverse().map((kind) => keyed(kind.name)));
+  for (const method of METHODS) {
+    const bytes = sum(lifetimes.filter((value) => value.method === method).map((value) => value.bytes));
+    if (bytes > 0) byId('method-legend').append(keyed(method, `${method} ${formatBytes(bytes)}`));
+  }
+}
+
+function showHeld({ memory: { holders } }) {
+  const held = largest(holders, 'held');
+  byId('held-hint').textContent =
+    `${formatBytes(sum(held.map((module) => module.held)))} beside weights and gradients, which no plan can evict there.`;
+  const columns = [textColumn('module', 'path', flexible(140, 1)), withBar(numberColumn('held', 'held', formatBytes, 120))];
+  if (held.length > 0) byId('held').append(new Grid(columns, held.slice(0, 5)).search('').node);
+}
+
+function showPhases({ phases, steps }) {
+  byId('phases-hint').textContent = steps > 0 ? `Wall time over ${formatCount(steps, 'step')} after warm-up.` : 'No whole step was timed.';
+  byId('phases').append(new Grid([
+    textColumn('phase', 'name', flexible(80, 1)),
+    timeColumn('mean', 'mean'),
+    withBar(timeColumn('median', 'median')),
+    timeColumn('std dev', 'deviation'),
+    timeColumn('in ops', 'inOps'),
+    numberColumn('ops', 'ops', formatNumber, 70),
+  ], phases).search('').node);
+}

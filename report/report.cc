@@ -1,0 +1,50 @@
+#include "report/report.h"
+
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "graph/files.h"
+#include "graph/status.h"
+#include "report/choices.h"
+#include "report/csv.h"
+#include "report/page.h"
+#include "report/text.h"
+#include "report/trace.h"
+
+namespace lowtide::core {
+
+absl::Status WriteReport(const Profile& profile, const Plan* plan, const std::string& path,
+                         const ReportProgress& progress) {
+  if (plan != nullptr) LOWTIDE_RETURN_IF_ERROR(CheckPlanIsFor(profile, *plan));
+  LOWTIDE_RETURN_IF_ERROR(CheckWritable(path));
+  const std::string extension =
+      absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
+  absl::StatusOr<std::string> contents;
+  if (extension == ".html" || extension == ".htm") {
+    contents = Page(profile, plan, progress);
+  } else if (extension == ".json") {
+    contents = ChromeTrace(profile, plan);
+  } else if (extension == ".csv") {
+    contents = OpsCsv(profile, plan);
+  } else {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The name ", Printable(path),
+        " does not say what to write. End it in .html for the page, .json for a Perfetto trace, or "
+        ".csv for the table of ops."));
+  }
+  return contents.ok() ? WriteFile(path, *contents) : contents.status();
+}
+
+absl::StatusOr<std::string> ReportHtml(const Profile& profile, const Plan* plan) {
+  if (plan != nullptr) LOWTIDE_RETURN_IF_ERROR(CheckPlanIsFor(profile, *plan));
+  LOWTIDE_ASSIGN_OR_RETURN(const std::string page, Page(profile, plan, nullptr));
+  return absl::StrCat(
+      R"(<iframe title="Lowtide report" sandbox="allow-scripts" )",
+      R"(style="width: 100%; height: 820px; border: 0" srcdoc=")",
+      absl::StrReplaceAll(page, {{"&", "&amp;"}, {"\"", "&quot;"}, {"<", "&lt;"}, {">", "&gt;"}}),
+      R"("></iframe>)");
+}
+
+}  // namespace lowtide::core

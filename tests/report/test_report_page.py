@@ -1,0 +1,149 @@
+"""The page, in Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+HOSTILE = ["</script><script>window.ran=1</script>", "<img src=x onerror=ran=1>", "=1+1", "<!--"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def show(browser, run, tmp_path):
+    """Opens the page for a profile. The test fails if the page complains or loads anything."""
+    page = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True)
+    path = tmp_path / "report.html"
+    faults = []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("request", lambda sent: sent.url == path.as_uri() or faults.append(sent.url))
+
+    def show(*words):
+        run("report", *words, "-o", path)
+        page.goto(path.as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert faults == []
+
+
+def column(page, position):
+    return page.locator(f"#table .rows .row > :nth-child({position})")
+
+
+def test_the_first_screen_answers_three_questions(show, chain, run):
+    page = show(chain())
+    half = run("plan", chain(), "--budget", "50%", "--json")
+    cost = half["step_seconds"] / half["unplanned_step_seconds"] - 1
+    expect(page.locator("#peak .figure")).to_contain_text("136 MiB")
+    expect(page.locator("#holds .figure")).to_have_text("88%activation, 120 MiB")
+    expect(page.locator("#holds .line").first).to_contain_text("net.[0-11]")
+    expect(page.locator("#half .figure")).to_contain_text(f"{cost:+.1%}")
+    for name in ["peak", "holds", "half", "before", "after"]:
+        expect(page.locator(f"#{name}")).to_be_in_viewport(ratio=1)
+
+
+def test_half_may_be_out_of_reach(show, chain):
+    expect(show(chain(2)).locator("#half .figure")).to_have_text("Out of reach")
+
+
+def test_the_charts_show_the_plan_that_is_given(show, chain, run):
+    run("plan", chain(), "--budget", "100MiB", "--strategy", "swap", "-o", "plan.json")
+    page = show(chain(), "--plan", "plan.json")
+    expect(page.locator("#after-caption")).to_contain_text("Planned for 100 MiB")
+    expect(page.locator("#method-legend")).to_contain_text("swap")
+    expect(page.locator("#method-legend")).not_to_contain_text("recompute")
+    count_pixels = """(canvas, colour) => {
+        const {data} = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
+        const wanted = parseInt(styleOf(colour).slice(1), 16);
+        const view = new DataView(data.buffer);
+        return data.filter((_, i) => i % 4 === 0 && view.getUint32(i) >>> 8 === wanted).length;
+    }"""
+
+    def pixels(chart, colour):
+        return page.locator(f"#{chart} canvas").first.evaluate(count_pixels, colour)
+
+    assert pixels("before", "activation") > pixels("after", "activation") > 1000
+    assert pixels("lifetimes", "swap") > 100
+    assert pixels("lifetimes", "recompute") == 0
+    assert pixels("curve", "accent") > 100
+
+
+def test_a_chart_zooms_and_names_the_op_under_the_pointer(show, chain):
+    page = show(chain())
+    box = page.locator("#before").bounding_box()
+    start, y = box["x"] + 80, box["y"] + 150
+    page.mouse.move(start + 300, y)
+    expect(page.locator("#tooltip b").first).to_have_text("aten::mm_backward")
+    page.mouse.move(start, y)
+    page.mouse.down()
+    page.mouse.move(start + 60, y, steps=2)
+    page.mouse.up()
+    page.mouse.move(start + 300, y)
+    expect(page.locator("#tooltip b").first).to_have_text("aten::mm")
+    page.mouse.dblclick(start + 300, y)
+    page.mouse.move(start + 301, y)
+    expect(page.locator("#tooltip b").first).to_have_text("aten::mm_backward")
+
+
+def test_modules_sort_fold_and_lead_to_their_ops(show, chain):
+    page = show(chain(change=lambda profile: profile["ops"][7].update(device_seconds=1)))
+    page.get_by_role("button", name="time", exact=True).click()
+    expect(column(page, 1).nth(2)).to_have_text("7")
+    page.get_by_label("Submodules of net").click()
+    expect(column(page, 1)).to_have_text(["(all)", "net"])
+    page.get_by_role("searchbox").fill("NET.1")
+    expect(column(page, 1)).to_have_text(["(all)", "net", "1", "10", "11"])
+    column(page, 2).nth(2).get_by_role("button").click()
+    expect(column(page, 4)).to_have_text(["net.1", "net.1"])
+
+
+def test_ops_sort_and_are_found_by_source_line(show, chain):
+    page = show(chain(100))
+    page.get_by_role("tab", name="Ops").click()
+    page.locator("#table .grid").evaluate("grid => { grid.scrollTop = grid.scrollHeight; }")
+    expect(column(page, 1).last).to_have_text("199")
+    page.get_by_role("button", name="peak", exact=True).click()
+    expect(column(page, 1).first).to_have_text("100")
+    page.locator("#table [aria-sort] button").click()
+    expect(column(page, 1).first).to_have_text("0")
+    page.get_by_role("searchbox").fill("backward net.py:42")
+    expect(column(page, 1)).to_have_text(["158"])
+
+
+def test_names_stay_text(show, chain):
+    def name_all(profile):
+        profile["model"]["name"] = profile["device"]["name"] = HOSTILE[0]
+        for op in profile["ops"]:
+            op["name"] = op["source"] = op["arguments"] = HOSTILE[1]
+
+    modules = [name.replace(".", "_") for name in HOSTILE] + ["LOWTIDE_DATA", "__proto__"]
+    page = show(chain(modules, change=name_all))
+    expect(page.locator("h1")).to_have_text(HOSTILE[0])
+    expect(column(page, 1)).to_have_text(["(all)", *modules])
+    page.locator("#before").hover()
+    expect(page.locator("#tooltip b").first).to_have_text(HOSTILE[1])
+    for tab in page.get_by_role("tab").all():
+        tab.click()
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.parametrize("blocks", [0, 3])
+def test_a_profile_of_times_has_tables_only(show, chain, blocks):
+    def keep_times(profile):
+        profile.update(mode="time", values=[])
+        for op in profile["ops"]:
+            op.update(inputs=[], outputs=[], start_bytes=0, peak_bytes=0, end_bytes=0)
+
+    page = show(chain(blocks, change=keep_times))
+    expect(page.locator("#times-only")).to_be_visible()
+    page.get_by_role("tab", name="Ops").click()
+    expect(column(page, 1)).to_have_count(2 * blocks)
