@@ -31,9 +31,7 @@ struct AnyVisitor {
 };
 
 template <typename T>
-concept Record = requires(T record) {
-  VisitFields(record, AnyVisitor{});
-};
+concept Record = requires(T record) { VisitFields(record, AnyVisitor{}); };
 
 // Writes each field of the file, and each record of its lists, on a line of its own.
 class Writer {
@@ -102,8 +100,10 @@ class Writer {
   }
 
   template <typename Enum>
-  requires std::is_enum_v<Enum>
-  void Write(Enum word) { Write(Name(word)); }
+    requires std::is_enum_v<Enum>
+  void Write(Enum word) {
+    Write(Name(word));
+  }
 
   template <typename T>
   void Write(const std::vector<T>& list) {
@@ -188,7 +188,7 @@ class Reader {
   }
 
   template <typename Enum>
-  requires std::is_enum_v<Enum>
+    requires std::is_enum_v<Enum>
   bool Read(const Json& json, Enum& word) {
     if (!json.is_string()) return Fail("a string");
     const absl::StatusOr<Enum> parsed = ParseName<Enum>(json.get<std::string>());

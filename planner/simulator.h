@@ -41,6 +41,11 @@ struct Timeline {
 absl::StatusOr<Cost> Simulate(const Profile& profile, std::span<const Action> actions,
                               Timeline* timeline = nullptr);
 
+// The same, for a caller that simulates one step many times.
+struct Step;
+absl::StatusOr<Cost> Simulate(const Step& step, std::span<const Action> actions,
+                              Timeline* timeline = nullptr);
+
 }  // namespace lowtide::core
 
 #endif  // LOWTIDE_PLANNER_SIMULATOR_H_

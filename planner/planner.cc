@@ -1,0 +1,267 @@
+#include "planner/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "graph/check.h"
+#include "graph/status.h"
+#include "planner/cut.h"
+#include "planner/search.h"
+#include "planner/step.h"
+#include "planner/validator.h"
+
+namespace lowtide::core {
+namespace {
+
+// A GPU's allocator may hand out a block larger than it did in the profile.
+constexpr int64_t kGpuMarginDivisor = 200;
+constexpr double kMostEffort = 1000;
+constexpr int kMostCurvePoints = 1000;
+// Shares of the effort. The best strategy runs the other two first, so it can never lose to them.
+constexpr double kRecomputeEffort = 0.5;
+constexpr double kSwapEffort = 0.15;
+constexpr double kCurveEffort = 0.25;
+
+absl::Status CheckInputs(const Profile& profile, const PlanOptions& options) {
+  if (profile.mode == ProfileMode::kTime) {
+    return absl::InvalidArgumentError(
+        "This profile has times only, and a plan needs memory too. Profile again in memory mode, "
+        "or in swap mode if the model does not fit.");
+  }
+  if (profile.graph.ops.empty()) {
+    return absl::InvalidArgumentError(
+        "This profile has no ops. Profile a step that runs the model on the device.");
+  }
+  if (const absl::Status status = CheckProfile(profile); !status.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("This profile is damaged: ", status.message(), ". Profile again."));
+  }
+  if (!(options.effort > 0 && options.effort <= kMostEffort)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The effort is ", options.effort, ". It must be above 0 and at most ", kMostEffort, "."));
+  }
+  if (options.host_limit_bytes.value_or(0) < 0) {
+    return absl::InvalidArgumentError("The host limit is negative. Use 0 to turn swapping off.");
+  }
+  return absl::OkStatus();
+}
+
+class Planner {
+ public:
+  Planner(const Profile& profile, const PlanOptions& options)
+      : step_(Digest(profile)),
+        strategy_(options.strategy),
+        effort_(options.effort),
+        host_limit_bytes_(options.host_limit_bytes.value_or(profile.device.host_limit_bytes)) {}
+
+  const Step& step() const { return step_; }
+  int64_t host_limit_bytes() const { return host_limit_bytes_; }
+
+  // The fastest outcome inside the budget, or else the lowest.
+  Outcome Solve(int64_t budget_bytes, bool polish_lowest) const {
+    if (budget_bytes >= step_.peak_bytes)
+      return SearchByMsps(step_, MeansOf(strategy_), budget_bytes);
+    const int64_t margin = step_.asynchronous ? budget_bytes / kGpuMarginDivisor : 0;
+    const int64_t limit_bytes =
+        std::max(budget_bytes - margin, FloorBytes(step_, MeansOf(strategy_)));
+    std::vector<Outcome> found;
+    if (limit_bytes <= budget_bytes) {
+      found.push_back(Fastest(strategy_, limit_bytes, effort_));
+      if (found.back().cost.peak_bytes <= budget_bytes) return std::move(found.back());
+    }
+    // The lowest outcome does not depend on the budget. So a peak that is reported as reachable is
+    // reached when it is asked for.
+    Outcome lowest = Lowest();
+    if (lowest.cost.peak_bytes > budget_bytes && !polish_lowest) return lowest;
+    const int64_t reached_bytes = std::max(limit_bytes, lowest.cost.peak_bytes);
+    found.push_back(std::move(lowest));
+    return SearchFastest(step_, MeansOf(strategy_), reached_bytes, effort_ / 2, found);
+  }
+
+  Outcome Lowest() const {
+    Outcome lowest = SearchLowest(step_, MeansOf(strategy_), effort_);
+    if (Mixes() && lowest.cost.peak_bytes > FloorBytes(step_, MeansOf(strategy_))) {
+      for (const Strategy other : {Strategy::kSwap, Strategy::kRecompute}) {
+        if (FloorBytes(step_, MeansOf(other)) >= lowest.cost.peak_bytes) continue;
+        Outcome outcome = SearchLowest(step_, MeansOf(other), effort_);
+        if (IsBetter(outcome.cost, lowest.cost, 0)) lowest = std::move(outcome);
+      }
+    }
+    return lowest;
+  }
+
+  // From the lowest peak up, each search seeded with the one before.
+  std::vector<CurvePoint> Curve(int points) const {
+    std::vector<CurvePoint> curve;
+    Outcome outcome = Lowest();
+    const int64_t lowest_bytes = outcome.cost.peak_bytes;
+    for (int i = 0; i + 1 < points && lowest_bytes < step_.peak_bytes; ++i) {
+      const int64_t limit_bytes =
+          lowest_bytes + (step_.peak_bytes - lowest_bytes) / (points - 1) * i;
+      outcome = strategy_ == Strategy::kMsps && i > 0
+                    ? SearchByMsps(step_, MeansOf(strategy_), limit_bytes)
+                    : SearchFastest(step_, MeansOf(strategy_), limit_bytes, effort_ * kCurveEffort,
+                                    {&outcome, 1});
+      curve.push_back({outcome.cost.peak_bytes, outcome.cost.step_seconds});
+    }
+    curve.push_back({step_.peak_bytes, step_.seconds});
+    std::ranges::sort(curve, {}, [](CurvePoint point) {
+      return std::pair(point.peak_bytes, point.step_seconds);
+    });
+    // A plan for a smaller budget also serves a larger one.
+    for (size_t i = 1; i < curve.size(); ++i) {
+      curve[i].step_seconds = std::min(curve[i].step_seconds, curve[i - 1].step_seconds);
+    }
+    const auto repeats = std::ranges::unique(curve, {}, &CurvePoint::peak_bytes);
+    curve.erase(repeats.begin(), repeats.end());
+    return curve;
+  }
+
+ private:
+  bool Mixes() const {
+    return (strategy_ == Strategy::kBest || strategy_ == Strategy::kMsps) && host_limit_bytes_ > 0;
+  }
+
+  Means MeansOf(Strategy strategy) const {
+    return {.recompute = strategy != Strategy::kSwap,
+            .host_limit_bytes = strategy == Strategy::kRecompute ? 0 : host_limit_bytes_};
+  }
+
+  Outcome Restricted(Strategy strategy, int64_t limit_bytes, double effort) const {
+    if (strategy == Strategy::kMsps) return SearchByMsps(step_, MeansOf(strategy), limit_bytes);
+    return SearchFastest(step_, MeansOf(strategy), limit_bytes,
+                         effort * (strategy == Strategy::kSwap ? kSwapEffort : kRecomputeEffort));
+  }
+
+  Outcome Fastest(Strategy strategy, int64_t limit_bytes, double effort) const {
+    if (strategy != Strategy::kBest) return Restricted(strategy, limit_bytes, effort);
+    std::vector<Outcome> seeds;
+    for (const Strategy other : {Strategy::kMsps, Strategy::kRecompute, Strategy::kSwap}) {
+      if (FloorBytes(step_, MeansOf(other)) > limit_bytes) continue;
+      seeds.push_back(Restricted(other, limit_bytes, effort));
+    }
+    return SearchFastest(step_, MeansOf(strategy), limit_bytes, effort, seeds);
+  }
+
+  Step step_;
+  Strategy strategy_;
+  double effort_;
+  int64_t host_limit_bytes_;
+};
+
+// Shares the added time among the evicted values. A value that is recomputed only for other reruns
+// to read passes its cost on to them.
+IdVector<ValueId, double> ShareCosts(const Step& step, const Outcome& outcome) {
+  IdVector<ValueId, double> costs(step.values.size());
+  const auto weight = [&](ValueId id) { return static_cast<double>(step.values[id].bytes + 1); };
+  const std::vector<Action>& actions = outcome.actions;
+  double swapped_bytes = 0;
+  for (size_t i = 0; i < actions.size(); ++i) {
+    if (actions[i].verb == Verb::kOffload) swapped_bytes += weight(actions[i].value);
+    if (actions[i].verb != Verb::kRecompute) continue;
+    const OpId producer = step.values[actions[i].value].producer;
+    double seconds = step.ops[producer].rerun_price;
+    for (const ValueId input : step.ops[producer].inputs) {
+      if (!step.values[input].saved) seconds += std::exchange(costs[input], 0);
+    }
+    size_t end = i;
+    double bytes = 0;
+    for (; end < actions.size() && actions[end].verb == Verb::kRecompute &&
+           step.values[actions[end].value].producer == producer;
+         ++end) {
+      bytes += weight(actions[end].value);
+    }
+    for (; i < end; ++i) costs[actions[i].value] += seconds * weight(actions[i].value) / bytes;
+    --i;
+  }
+  for (const Action& action : actions) {
+    if (action.verb != Verb::kOffload) continue;
+    const StepValue& value = step.values[action.value];
+    costs[action.value] += outcome.cost.stall_seconds * weight(action.value) / swapped_bytes;
+    if (step.asynchronous)
+      costs[action.value] += (value.out_seconds + value.in_seconds) * kCopyInterference;
+  }
+  return costs;
+}
+
+std::vector<PlannedValue> ListValues(const Step& step, const Outcome& outcome) {
+  IdVector<ValueId, std::optional<Method>> methods(step.values.size());
+  for (const Action& action : outcome.actions) {
+    std::optional<Method>& method = methods[action.value];
+    if (method.value_or(Method::kKeep) != Method::kKeep) continue;
+    method = Method::kKeep;
+    if (action.verb == Verb::kOffload) method = Method::kSwap;
+    if (action.verb == Verb::kDrop || action.verb == Verb::kRecompute) method = Method::kRecompute;
+  }
+  const IdVector<ValueId, double> costs = ShareCosts(step, outcome);
+  std::vector<PlannedValue> values;
+  for (ValueId id(0); id < step.values.end_id(); ++id.index) {
+    const std::optional<Method> method = methods[id];
+    if (!method) continue;
+    const StepValue& value = step.values[id];
+    const ValueList& outputs = step.ops[value.producer].outputs;
+    values.push_back(
+        {.id = id,
+         .producer = value.producer,
+         .output = static_cast<int32_t>(std::ranges::find(outputs, id) - outputs.begin()),
+         .bytes = value.bytes,
+         .method = *method,
+         .cost_seconds = costs[id]});
+  }
+  return values;
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options) {
+  LOWTIDE_RETURN_IF_ERROR(CheckInputs(profile, options));
+  if (options.budget_bytes < 0) {
+    return absl::InvalidArgumentError("The budget is negative. Write a size such as 20GiB.");
+  }
+  const Planner planner(profile, options);
+  const Step& step = planner.step();
+  const Outcome outcome = planner.Solve(options.budget_bytes, options.settle);
+
+  Plan plan;
+  plan.model = profile.model;
+  plan.device_type = profile.device.type;
+  plan.strategy = options.strategy;
+  plan.budget_bytes = options.budget_bytes;
+  plan.peak_bytes = outcome.cost.peak_bytes;
+  plan.step_seconds = outcome.cost.step_seconds;
+  plan.host_bytes = outcome.cost.host_bytes;
+  plan.lower_bound_seconds = LowerBoundSeconds(
+      step, std::max(options.budget_bytes, plan.peak_bytes), planner.host_limit_bytes());
+  plan.unplanned_peak_bytes = step.peak_bytes;
+  plan.unplanned_step_seconds = step.seconds;
+  plan.start_bytes = step.ops.front().start_bytes;
+  for (OpId op(0); op < step.ops.end_id(); ++op.index) {
+    plan.ops.push_back(
+        {profile.graph[op].signature, step.ops[op].peak_bytes - step.ops[op].start_bytes});
+  }
+  plan.values = ListValues(step, outcome);
+  plan.actions = outcome.actions;
+
+  if (const absl::Status status = Validate(profile, plan); !status.ok()) {
+    return absl::InternalError(absl::StrCat(
+        status.message(),
+        " This is a bug in Lowtide: report it with the profile, and try another strategy."));
+  }
+  if (plan.peak_bytes > options.budget_bytes && !options.settle) {
+    return absl::ResourceExhaustedError(ExplainShortfall(profile, plan, options));
+  }
+  return plan;
+}
+
+absl::StatusOr<std::vector<CurvePoint>> BudgetCurve(const Profile& profile,
+                                                    const PlanOptions& options, int points) {
+  LOWTIDE_RETURN_IF_ERROR(CheckInputs(profile, options));
+  if (points < 1 || points > kMostCurvePoints) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("A curve has from 1 to ", kMostCurvePoints, " points, not ", points, "."));
+  }
+  return Planner(profile, options).Curve(points);
+}
+
+}  // namespace lowtide::core

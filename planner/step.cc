@@ -1,0 +1,162 @@
+#include "planner/step.h"
+
+#include <algorithm>
+
+#include "graph/lifetime.h"
+
+namespace lowtide::core {
+namespace {
+
+// Typical speeds are enough: such copies are rare and short.
+constexpr double kGpuCloneBytesPerSecond = 1e12;
+constexpr double kCpuCloneBytesPerSecond = 5e9;
+
+void DigestOps(const Profile& profile, Step& step) {
+  const std::vector<double> done = CumulativeSeconds(profile);
+  step.seconds = StepSeconds(profile);
+  const bool timed = !done.empty() && done.back() > step.seconds * 1e-9;
+  const double scale = timed ? step.seconds / done.back() : 0;
+  const double untimed_seconds = timed ? 0 : step.seconds / static_cast<double>(done.size());
+
+  for (OpId id(0); id < step.ops.end_id(); ++id.index) {
+    const Op& from = profile.graph[id];
+    StepOp& op = step.ops[id];
+    op.device_seconds = from.device_seconds * scale + untimed_seconds;
+    op.host_seconds = from.host_seconds * scale;
+    if (id.index > 0) op.start_seconds = done[id.index - 1] * scale + untimed_seconds * id.index;
+    op.start_bytes = from.start_bytes;
+    op.peak_bytes = std::max({from.start_bytes, from.peak_bytes, from.end_bytes});
+    op.inputs.assign(from.inputs.begin(), from.inputs.end());
+    op.outputs.assign(from.outputs.begin(), from.outputs.end());
+    int64_t fresh_bytes = 0;
+    for (const ValueId output : from.outputs) {
+      const Value& value = profile.graph[output];
+      (value.overwrites ? op.overwritten_bytes : fresh_bytes) += value.bytes;
+      if (value.overwrites) step.values[value.overwrites].overwriter = id;
+    }
+    op.rerun_bytes = std::max(op.peak_bytes - op.start_bytes, fresh_bytes);
+    if (op.peak_bytes > step.peak_bytes) {
+      step.peak_bytes = op.peak_bytes;
+      step.peak_slot = OpSlot(id);
+    }
+  }
+}
+
+// A queue with time to spare absorbs added work, and less of it as it fills up.
+void SetPrices(Step& step) {
+  if (step.asynchronous && step.seconds > 0) {
+    double device = 0;
+    double host = 0;
+    for (const StepOp& op : step.ops) {
+      device += op.device_seconds;
+      host += op.host_seconds;
+    }
+    const auto weight = [&step](double busy_seconds) {
+      return std::clamp((busy_seconds / step.seconds - 0.6) / 0.3, 0.05, 1.0);
+    };
+    step.device_weight = weight(device);
+    step.host_weight = weight(host);
+  }
+  for (StepOp& op : step.ops) {
+    op.rerun_price = op.device_seconds * step.device_weight + kLaunchSeconds * step.host_weight;
+  }
+}
+
+void DigestValue(const Value& from, const HostLink& link, OpId end, StepValue& value) {
+  value.bytes = from.bytes;
+  value.producer = from.producer;
+  value.overwrites = from.overwrites;
+  value.freed = from.freed ? from.freed : end;
+  // Nothing can be said of a value that is on record as outliving its own storage.
+  const bool sound = !value.overwriter || value.freed.index == value.overwriter.index + 1;
+  value.saved = from.saved && from.producer && !value.overwriter;
+  value.stable = from.stable && sound && !(from.saved && from.producer && value.overwriter);
+  value.recomputable = from.recomputable && from.producer && sound && value.saved == from.saved;
+
+  const bool linked = link.out_bytes_per_second > 0 && link.in_bytes_per_second > 0;
+  value.out_seconds = linked ? CopyOutSeconds(link, from.bytes) : from.swap_seconds / 2;
+  value.in_seconds = linked ? CopyInSeconds(link, from.bytes) : from.swap_seconds / 2;
+  value.swappable = from.producer && from.bytes > 0 && value.out_seconds > 0;
+
+  const OpId released = value.saved && from.released ? from.released : value.freed;
+  value.busy.push_back({OpSlot(from.producer), ActionSlot(released)});
+  if (!value.saved) return;
+  for (const Span& span : from.unpacked) {
+    // A backward node that runs no op takes the value up between two ops, before any action.
+    const OpId stop = std::min(span.end, value.freed);
+    const OpId start = std::min(span.begin, OpId(stop.index - 1));
+    value.busy.push_back({OpSlot(start), ActionSlot(stop)});
+  }
+}
+
+void MergeBusyRanges(StepValue& value) {
+  std::ranges::sort(value.busy, {}, &Range::begin);
+  size_t last = 0;
+  for (const Range range : value.busy) {
+    if (range.begin <= value.busy[last].end + 1) {
+      value.busy[last].end = std::max(value.busy[last].end, range.end);
+    } else {
+      value.busy[++last] = range;
+    }
+  }
+  value.busy.resize(last + 1);
+}
+
+bool CanFeedRerun(const StepValue& source, OpId reader) {
+  if (reader >= source.freed) return false;
+  if (!source.producer) return source.stable && (!source.overwriter || source.overwriter > reader);
+  return source.stable || (source.recomputable && !source.saved);
+}
+
+}  // namespace
+
+Slot Step::SlotBefore(double time) const {
+  const auto later = std::ranges::upper_bound(ops, time, {}, &StepOp::start_seconds);
+  return ActionSlot(OpId(later - ops.begin() - 1));
+}
+
+Slot Step::SlotAfter(double time) const {
+  const auto later = std::ranges::lower_bound(ops, time, {}, &StepOp::start_seconds);
+  return ActionSlot(OpId(later - ops.begin()));
+}
+
+double Step::CloneSeconds(int64_t bytes) const {
+  return static_cast<double>(bytes) /
+         (asynchronous ? kGpuCloneBytesPerSecond : kCpuCloneBytesPerSecond);
+}
+
+Step Digest(const Profile& profile) {
+  Step step;
+  step.asynchronous = profile.device.asynchronous();
+  step.ops.resize(profile.graph.ops.size());
+  step.values.resize(profile.graph.values.size());
+  const OpId end = step.ops.end_id();
+  DigestOps(profile, step);
+  SetPrices(step);
+  for (ValueId id(0); id < step.values.end_id(); ++id.index) {
+    DigestValue(profile.graph[id], profile.device.link, end, step.values[id]);
+  }
+
+  for (OpId id(0); id < end; ++id.index) {
+    bool rerunnable = true;
+    for (const ValueId input : step.ops[id].inputs) {
+      StepValue& source = step.values[input];
+      rerunnable = rerunnable && CanFeedRerun(source, id);
+      if (source.saved && id < source.freed) source.busy.push_back({OpSlot(id), OpSlot(id) + 1});
+    }
+    if (rerunnable) continue;
+    for (const ValueId output : step.ops[id].outputs) step.values[output].recomputable = false;
+  }
+
+  for (ValueId id(0); id < step.values.end_id(); ++id.index) {
+    StepValue& value = step.values[id];
+    MergeBusyRanges(value);
+    for (size_t i = 1; i < value.busy.size(); ++i) {
+      step.ops[OpAt(value.busy[i].begin)].wanted.push_back(id);
+    }
+    if (value.freed < end) step.ops[value.freed].freed.push_back(id);
+  }
+  return step;
+}
+
+}  // namespace lowtide::core
