@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/ir/ir.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,13 +22,23 @@ namespace {
 namespace jit = torch::jit;
 
 constexpr int64_t kMaxNodes = 5'000'000;
-// Starts each module's path in a call stack, where an empty name would be taken for a missing one.
-constexpr absl::string_view kRoot = "self";
+
+// The running interpreter gives away nothing but source ranges. So each node's call stack starts
+// with a range that has no text, and has the module's path for a file name.
+jit::SourceRange ModuleMarker(const std::string& path) {
+  return {std::make_shared<jit::Source>(std::string_view(), path, 0), 0, 0};
+}
+
+std::optional<std::string> MarkedModule(const jit::SourceRange& range) {
+  if (!range.source() || range.source()->size() != 0) return std::nullopt;
+  return range.source()->filename();
+}
 
 class Inliner {
  public:
-  absl::Status Run(jit::Graph& graph) {
-    paths_[graph.inputs().front()] = std::string(kRoot);
+  absl::Status Run(jit::Function& method, jit::Graph& graph) {
+    paths_[graph.inputs().front()] = "";
+    calls_.push_back({&method, {}, ""});
     return Expand(*graph.block());
   }
 
@@ -35,7 +46,7 @@ class Inliner {
   struct Call {
     jit::Function* function;
     jit::SourceRange site;
-    jit::ModuleInstanceInfo module;
+    std::string module;
   };
 
   absl::Status Expand(jit::Block& block) {
@@ -51,9 +62,10 @@ class Inliner {
             absl::StrCat("The model is past the limit of ", kMaxNodes, " nodes and ", kMaxNesting,
                          " nested calls. Script its loops instead of tracing them."));
       }
-      if (stack) node->setCallStack(stack);
+      node->setCallStack(stack);
       if (node->kind() == c10::prim::GetAttr && paths_.contains(node->input())) {
-        std::string path = absl::StrCat(paths_[node->input()], ".", node->s(c10::attr::name));
+        const std::string& owner = paths_[node->input()];
+        std::string path = absl::StrCat(owner, owner.empty() ? "" : ".", node->s(c10::attr::name));
         if (node->output()->type()->is_module()) paths_[node->output()] = std::move(path);
       }
       for (jit::Block* block : node->blocks()) LOWTIDE_RETURN_IF_ERROR(Expand(*block));
@@ -77,12 +89,8 @@ class Inliner {
 
   absl::Status Inline(jit::Node& call, jit::GraphFunction& callee) {
     const bool is_method = call.kind() == c10::prim::CallMethod;
-    jit::ModuleInstanceInfo module = calls_.empty()
-                                         ? jit::ModuleInstanceInfo(nullptr, std::string(kRoot))
-                                         : calls_.back().module;
-    if (is_method && paths_.contains(call.input(0))) {
-      module = {call.input(0)->type()->expect<c10::ClassType>(), paths_[call.input(0)]};
-    }
+    const auto path = paths_.find(call.input(0));
+    std::string module = path != paths_.end() ? path->second : calls_.back().module;
 
     jit::Node* before = call.prev();
     const jit::WithInsertPoint here(&call);
@@ -100,10 +108,10 @@ class Inliner {
   jit::InlinedCallStackPtr CallStack() const {
     jit::InlinedCallStackPtr stack;
     for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
-      stack = stack ? c10::make_intrusive<jit::InlinedCallStack>(stack, call->function, call->site,
-                                                                 call->module)
-                    : c10::make_intrusive<jit::InlinedCallStack>(call->function, call->site,
-                                                                 call->module);
+      const bool outermost = &*call == &calls_.front();
+      const jit::SourceRange site = outermost ? ModuleMarker(calls_.back().module) : call->site;
+      stack = stack ? c10::make_intrusive<jit::InlinedCallStack>(stack, call->function, site)
+                    : c10::make_intrusive<jit::InlinedCallStack>(call->function, site);
     }
     return stack;
   }
@@ -112,10 +120,6 @@ class Inliner {
   std::vector<Call> calls_;
   int64_t node_count_ = 0;
 };
-
-std::string WithoutRoot(absl::string_view path) {
-  return std::string(path.substr(std::min(path.size(), kRoot.size() + 1)));
-}
 
 // Picks the innermost line that is not PyTorch's own, or else the innermost.
 class SourceLine {
@@ -156,43 +160,43 @@ class SourceLine {
   bool settled_ = false;
 };
 
+// `stack` has the outermost range first.
+Location Locate(const std::vector<jit::SourceRange>& stack) {
+  Location location;
+  SourceLine line;
+  for (auto range = stack.rbegin(); range != stack.rend(); ++range) {
+    if (std::optional<std::string> module = MarkedModule(*range)) {
+      location.module = *std::move(module);
+    } else {
+      line.Consider(*range);
+    }
+  }
+  location.source = line.text();
+  return location;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<jit::Graph>> Flatten(jit::Function& method) {
   std::shared_ptr<jit::Graph> graph = jit::toGraphFunction(method).graph()->copy();
-  LOWTIDE_RETURN_IF_ERROR(Inliner().Run(*graph));
+  LOWTIDE_RETURN_IF_ERROR(Inliner().Run(method, *graph));
   return graph;
 }
 
 Location LocateNode(const jit::Node& node) {
-  Location location;
-  SourceLine line;
-  line.Consider(node.sourceRange());
-  if (const auto stack = node.callstack()) {
-    const std::vector<jit::InlinedCallStackEntry> calls = (*stack)->vec();
-    if (const auto& module = std::get<2>(calls.back())) {
-      location.module = WithoutRoot(module->instance_name());
-    }
-    for (auto call = calls.rbegin(); call != calls.rend(); ++call)
-      line.Consider(std::get<1>(*call));
+  std::vector<jit::SourceRange> stack;
+  if (const auto calls = node.callstack()) {
+    for (const jit::InlinedCallStackEntry& call : (*calls)->vec())
+      stack.push_back(std::get<1>(call));
   }
-  location.source = line.text();
-  return location;
+  stack.push_back(node.sourceRange());
+  return Locate(stack);
 }
 
 Location LocateRunningNode() {
-  Location location;
-  // Each frame reads "instance(Type)::function".
-  for (const std::string& frame : jit::currentModuleHierarchy()) {
-    if (absl::StartsWith(frame, kRoot)) {
-      location.module = WithoutRoot(absl::string_view(frame).substr(0, frame.rfind('(')));
-    }
-  }
-  SourceLine line;
-  const std::vector<jit::StackEntry> stack = jit::currentCallstack();
-  for (auto entry = stack.rbegin(); entry != stack.rend(); ++entry) line.Consider(entry->range);
-  location.source = line.text();
-  return location;
+  std::vector<jit::SourceRange> stack;
+  for (jit::StackEntry& entry : jit::currentCallstack()) stack.push_back(std::move(entry.range));
+  return Locate(stack);
 }
 
 }  // namespace lowtide::core
