@@ -78,9 +78,8 @@ void PrintIr(const Listing& listing) {
 }
 
 void PrintMeasurements(const Listing& listing) {
-  Table table({Table::Right("#"), Table::Left("node"), Table::Left("module"), Table::Left("shapes"),
-               Table::Right("runs"), Table::Right("time"), Table::Right("new"),
-               Table::Right("peak"), Table::Right("after"), Table::Right("last use")});
+  Table table({Right("#"), Left("node"), Left("module"), Left("shapes"), Right("runs"),
+               Right("time"), Right("new"), Right("peak"), Right("after"), Right("last use")});
   for (size_t i = 0; i < listing.nodes.size(); ++i) {
     const ListedNode& node = listing.nodes[i];
     if (node.runs == 0) continue;

@@ -25,13 +25,16 @@ struct PlanFlags {
   std::string output;
 };
 
-int64_t BytesBy(const Plan& plan, Method method) {
+// Of saved values only: a plan also lists what its reruns read.
+int64_t BytesBy(const Profile& profile, const Plan& plan, Method method) {
   int64_t bytes = 0;
-  for (const PlannedValue& value : plan.values) bytes += value.method == method ? value.bytes : 0;
+  for (const PlannedValue& value : plan.values) {
+    if (value.method == method && profile.graph[value.id].saved) bytes += value.bytes;
+  }
   return bytes;
 }
 
-void PrintJson(const Plan& plan) {
+void PrintJson(const Profile& profile, const Plan& plan) {
   JsonObject json;
   json.Set("model", plan.model.name);
   json.Set("strategy", Name(plan.strategy));
@@ -42,8 +45,8 @@ void PrintJson(const Plan& plan) {
   json.Set("unplanned_peak_bytes", plan.unplanned_peak_bytes);
   json.Set("unplanned_step_seconds", plan.unplanned_step_seconds);
   json.Set("host_bytes", plan.host_bytes);
-  json.Set("swapped_bytes", BytesBy(plan, Method::kSwap));
-  json.Set("recomputed_bytes", BytesBy(plan, Method::kRecompute));
+  json.Set("swapped_bytes", BytesBy(profile, plan, Method::kSwap));
+  json.Set("recomputed_bytes", BytesBy(profile, plan, Method::kRecompute));
   json.Print();
 }
 
@@ -65,7 +68,7 @@ absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const Plan plan, MakePlan(profile, options));
   if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(SavePlan(plan, flags.output));
   if (context.json) {
-    PrintJson(plan);
+    PrintJson(profile, plan);
   } else {
     std::cout << PlanText(profile, plan);
     if (!flags.output.empty()) std::cout << "\nWrote " << Printable(flags.output) << ".\n";

@@ -120,8 +120,8 @@ void PrintText(const Outcome& outcome) {
   const double seconds_before =
       plain != nullptr ? plain->step_seconds : plan.unplanned_step_seconds;
 
-  Table table({Table::Left(""), Table::Right(plain != nullptr ? "before" : "before (profiled)"),
-               Table::Right("after"), Table::Right("change"), Table::Right("predicted")});
+  Table table({Left(""), Right(plain != nullptr ? "before" : "before (profiled)"), Right("after"),
+               Right("change"), Right("predicted")});
   table.Add({"peak memory", FormatBytes(bytes_before), FormatBytes(run.peak_bytes),
              FormatChange(static_cast<double>(bytes_before), static_cast<double>(run.peak_bytes)),
              FormatBytes(plan.peak_bytes)});
