@@ -14,6 +14,7 @@
 #include "graph/profile.h"
 #include "graph/units.h"
 #include "profiler/subject.h"
+#include "runtime/step_stats.h"
 
 namespace lowtide::core {
 
@@ -31,15 +32,6 @@ struct GovernorOptions {
   std::function<void(const std::string&)> warn = nullptr;
 };
 
-// What the runtime did in one step.
-struct StepStats {
-  int64_t peak_bytes = 0;
-  int64_t swapped_bytes = 0;
-  int64_t recomputed_bytes = 0;
-  int64_t unplanned_evictions = 0;  // Made on demand, to stay inside the budget.
-  int64_t unmatched_ops = 0;        // Not found in the plan.
-};
-
 class Governor {
  public:
   // Fails if the plan was made for another model or kind of device.
@@ -47,11 +39,25 @@ class Governor {
   virtual ~Governor() = default;
 
   // Follows this thread, and the backward passes that it starts, until EndStep. EndStep is also
-  // what cleans up after a step that threw.
-  virtual absl::Status BeginStep() = 0;
+  // what cleans up after a step that threw. If another governor has a step open, this one joins it
+  // until its own EndStep, and the lower budget holds.
+  //
+  // `size` is any measure of the step's inputs, or 0. A step that is larger than all before it is
+  // measured, so that the plan is made for the largest.
+  virtual absl::Status BeginStep(int64_t size) = 0;
+  absl::Status BeginStep() { return BeginStep(0); }
   virtual absl::Status EndStep() = 0;
 
+  // Whether the open step is this governor's own, and whether it is being measured.
+  virtual bool leads() const = 0;
+  virtual bool measuring() const = 0;
+
   virtual const StepStats& last_step() const = 0;
+  // The highest peak of any step so far.
+  virtual int64_t peak_bytes() const = 0;
+  // Of the largest step measured. Each is null until there is one.
+  virtual std::shared_ptr<const Profile> profile() const = 0;
+  virtual std::shared_ptr<const Plan> plan() = 0;
 };
 
 }  // namespace lowtide::core

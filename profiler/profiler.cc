@@ -1,0 +1,104 @@
+#include "profiler/profiler.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/cleanup/cleanup.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "profiler/recorder.h"
+#include "profiler/timers.h"
+#include "runtime/device.h"
+#include "runtime/follower.h"
+
+namespace lowtide::core {
+namespace {
+
+absl::Status Follow(const std::function<void()>& step, const Subject& subject, c10::Device device,
+                    const StepOptions& options) {
+  Follower& follower = Follower::For(device);
+  Synchronize(device);
+  LOWTIDE_RETURN_IF_ERROR(follower.BeginStep(options));
+  const absl::Cleanup end = [&] { follower.EndStep(); };
+  if (!options.phases_only) Declare(subject);
+  step();
+  return absl::OkStatus();
+}
+
+// Values of one size take the same time, so each size makes the trip once.
+void TimeSwaps(SwapTier& tier, Graph& graph) {
+  std::map<int64_t, double> seconds;
+  for (Value& value : graph.values) {
+    if (!value.saved) continue;
+    const auto [entry, is_new] = seconds.try_emplace(value.bytes);
+    if (is_new) {
+      const Trip trip = TimeTrip(tier, value.bytes).value_or(Trip());
+      entry->second = trip.out_seconds + trip.in_seconds;
+    }
+    value.swap_seconds = entry->second;
+  }
+}
+
+void KeepOnlyTimes(Graph& graph) {
+  graph.values.clear();
+  for (Op& op : graph.ops) {
+    op.inputs.clear();
+    op.outputs.clear();
+    op.start_bytes = op.peak_bytes = op.end_bytes = 0;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Subject& subject,
+                                    const ProfileOptions& options) {
+  LOWTIDE_ASSIGN_OR_RETURN(const c10::Device device, ChooseDevice(subject));
+  LOWTIDE_ASSIGN_OR_RETURN(
+      const std::shared_ptr<SwapTier> tier,
+      SwapTier::Create(device, options.host_limit_bytes.value_or(DefaultHostLimitBytes()),
+                       options.swap_dir));
+  const bool swaps = options.mode == ProfileMode::kSwap;
+  const int64_t ceiling_bytes =
+      options.ceiling_bytes.value_or(BudgetSpec().Resolve(0, CapacityBytes(device)));
+  StepOptions guarded{.budget_bytes = swaps ? 0 : ceiling_bytes,
+                      .tier = tier.get(),
+                      .prefer = swaps ? Method::kSwap : Method::kRecompute,
+                      .weights_declared = subject.tensors && subject.complete};
+
+  int64_t done = 0;
+  const int64_t total = options.warmup_steps + 1 + options.timed_steps;
+  const auto run = [&](const StepOptions& step_options) {
+    if (options.progress) options.progress(done++, total);
+    return Follow(step, subject, device, step_options);
+  };
+  for (int i = 0; i < options.warmup_steps; ++i) LOWTIDE_RETURN_IF_ERROR(run(guarded));
+
+  Profile profile;
+  {
+    Recorder recorder(subject, device);
+    guarded.observer = &recorder;
+    LOWTIDE_RETURN_IF_ERROR(run(guarded));
+    if (recorder.overflowed()) {
+      return absl::InvalidArgumentError("The step has over a million ops. Profile a part of it.");
+    }
+    profile = recorder.Finish(*tier, ceiling_bytes - AllocatedBytes(device));
+  }
+  if (profile.graph.ops.empty()) {
+    return absl::InvalidArgumentError("The step ran no op on " + device.str() +
+                                      ". Check that its tensors are on that device.");
+  }
+  profile.mode = options.mode;
+  if (swaps) TimeSwaps(*tier, profile.graph);
+
+  const bool fits = !swaps && PeakBytes(profile) <= ceiling_bytes;
+  for (int i = 0; fits && i < options.timed_steps; ++i) {
+    PhaseTimer timer(device);
+    LOWTIDE_RETURN_IF_ERROR(run({.observer = &timer, .phases_only = true}));
+    profile.steps.push_back(timer.Finish());
+  }
+  if (options.mode == ProfileMode::kTime) KeepOnlyTimes(profile.graph);
+  if (options.progress) options.progress(total, total);
+  return profile;
+}
+
+}  // namespace lowtide::core

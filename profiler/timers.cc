@@ -1,0 +1,158 @@
+#include "profiler/timers.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "runtime/device.h"
+
+namespace lowtide::core {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Further ahead of the device, launches start to block, which would pass for host time.
+constexpr size_t kMostOpsAhead = 96;
+
+// Events around an op time the host's gaps too, unless the device has work queued. So when fewer
+// ops than this are ahead of it, it is given idle work for about as long as a few take to launch.
+constexpr size_t kLeastOpsAhead = 3;
+constexpr double kIdleWorkSeconds = 400e-6;
+
+double Since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+}  // namespace
+
+Stamp::Stamp(c10::Device device) : host_time_(Clock::now()) {
+  if (device.is_cpu()) return;
+  event_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  event_->record(CurrentStream(device));
+}
+
+double Stamp::SecondsUntil(const Stamp& later) const {
+  if (!event_ || !later.event_) {
+    return std::chrono::duration<double>(later.host_time_ - host_time_).count();
+  }
+  event_->synchronize();
+  later.event_->synchronize();
+  return std::max(event_->elapsedTime(*later.event_) / 1e3, 0.0);
+}
+
+OpTimer::OpTimer(c10::Device device) : device_(device), backend_(Backend::For(device)) {}
+
+void OpTimer::Pause() {
+  if (resumed_) pending_host_seconds_ += Since(*std::exchange(resumed_, std::nullopt));
+}
+
+void OpTimer::Resume() { resumed_ = Clock::now(); }
+
+void OpTimer::StartKernel() {
+  Pause();
+  while (in_flight_.size() > kMostOpsAhead) ReadOldest();
+  if (in_flight_.size() < kLeastOpsAhead ||
+      in_flight_[in_flight_.size() - kLeastOpsAhead].stop.Reached()) {
+    backend_.Spin(kIdleWorkSeconds);
+  }
+  start_.emplace(device_);
+  if (!device_.is_cpu()) Resume();  // There, the call is the launch.
+}
+
+void OpTimer::StopKernel() {
+  Pause();
+  stop_.emplace(device_);
+}
+
+void OpTimer::Commit() {
+  if (!start_ || !stop_) return;
+  host_seconds_.push_back(std::exchange(pending_host_seconds_, 0));
+  in_flight_.push_back({*std::move(start_), *std::move(stop_)});
+}
+
+void OpTimer::ReadOldest() {
+  device_seconds_.push_back(in_flight_.front().start.SecondsUntil(in_flight_.front().stop));
+  in_flight_.pop_front();
+}
+
+// What the two events add to a kernel's time: tiny kernels timed one by one, less all in a row.
+double OpTimer::BracketSeconds() {
+  if (device_.is_cpu()) return 0;
+  constexpr int kKernels = 64;
+  constexpr double kTimeToQueueThem = 3e-3;
+  backend_.Spin(kTimeToQueueThem);
+  std::vector<Bracket> brackets;
+  for (int kernel = 0; kernel < kKernels; ++kernel) {
+    Stamp start(device_);
+    backend_.Spin(0);
+    brackets.push_back({std::move(start), Stamp(device_)});
+  }
+  for (int kernel = 0; kernel < kKernels; ++kernel) backend_.Spin(0);
+  double seconds = -brackets.back().stop.SecondsUntil(Stamp(device_));
+  for (const Bracket& bracket : brackets) seconds += bracket.start.SecondsUntil(bracket.stop);
+  return std::max(seconds / kKernels, 0.0);
+}
+
+void OpTimer::Fill(Graph& graph) {
+  while (!in_flight_.empty()) ReadOldest();
+  const double bracket_seconds = BracketSeconds();
+  for (size_t op = 0; op < graph.ops.size(); ++op) {
+    graph.ops[op].host_seconds = host_seconds_[op];
+    graph.ops[op].device_seconds = std::max(device_seconds_[op] - bracket_seconds, 0.0);
+  }
+}
+
+StepTime PhaseTimer::Finish() const {
+  const Stamp end(device_);
+  std::array<double, 4> seconds{};
+  for (size_t i = 0; i < marks_.size(); ++i) {
+    const Stamp& until = i + 1 < marks_.size() ? marks_[i + 1].second : end;
+    seconds[static_cast<size_t>(marks_[i].first)] += marks_[i].second.SecondsUntil(until);
+  }
+  return {.forward_seconds = seconds[static_cast<size_t>(Phase::kForward)],
+          .loss_seconds = seconds[static_cast<size_t>(Phase::kLoss)],
+          .backward_seconds = seconds[static_cast<size_t>(Phase::kBackward)],
+          .optimizer_seconds = seconds[static_cast<size_t>(Phase::kOptimizer)]};
+}
+
+std::optional<Trip> TimeTrip(SwapTier& tier, int64_t bytes) {
+  const c10::Device device = tier.device();
+  if (bytes > tier.limit_bytes()) return std::nullopt;
+  c10::Storage storage = AllocateStorage(device, bytes);
+  if (device.is_cpu()) std::memset(storage.mutable_data(), 0, bytes);
+  std::optional<Trip> best;
+  // The first trip also pins memory or grows the file.
+  for (int trip = 0; trip < 3; ++trip) {
+    const Stamp start(device);
+    const std::unique_ptr<HostCopy> copy = tier.Offload(storage, CurrentStream(device));
+    if (!copy) break;
+    copy->Join();
+    const Stamp middle(device);
+    storage = {};
+    storage = copy->Prefetch();
+    copy->Join();
+    const Stamp end(device);
+    const Trip now{start.SecondsUntil(middle), middle.SecondsUntil(end)};
+    if (!best) best = now;
+    best = {std::min(best->out_seconds, now.out_seconds),
+            std::min(best->in_seconds, now.in_seconds)};
+  }
+  return best;
+}
+
+HostLink TimeLink(SwapTier& tier, int64_t bytes) {
+  bytes = std::min(bytes, tier.limit_bytes());
+  const std::optional<Trip> tiny = TimeTrip(tier, 1);
+  const std::optional<Trip> large = tiny ? TimeTrip(tier, bytes) : std::nullopt;
+  if (!tiny || !large) return {};
+  const double latency = std::min(tiny->out_seconds, tiny->in_seconds);
+  const auto rate = [&](double seconds) {
+    constexpr double kClockTick = 1e-9;
+    return static_cast<double>(bytes) / std::max({seconds - latency, seconds / 2, kClockTick});
+  };
+  return {.out_bytes_per_second = rate(large->out_seconds),
+          .in_bytes_per_second = rate(large->in_seconds),
+          .latency_seconds = latency};
+}
+
+}  // namespace lowtide::core

@@ -1,0 +1,98 @@
+// Clocks for ops, phases and copies. On a GPU they read events, and never stop the device.
+
+#ifndef LOWTIDE_PROFILER_TIMERS_H_
+#define LOWTIDE_PROFILER_TIMERS_H_
+
+#include <c10/core/Event.h>
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "graph/profile.h"
+#include "runtime/backend.h"
+#include "runtime/observer.h"
+#include "runtime/swap_tier.h"
+
+namespace lowtide::core {
+
+// A point in the device's work.
+class Stamp {
+ public:
+  explicit Stamp(c10::Device device);
+
+  bool Reached() const { return !event_ || event_->query(); }
+  // Waits until `later` is reached.
+  double SecondsUntil(const Stamp& later) const;
+
+ private:
+  std::chrono::steady_clock::time_point host_time_;
+  std::optional<c10::Event> event_;
+};
+
+// Times the ops of one step, on the host and on the device, leaving out Lowtide's own time.
+class OpTimer {
+ public:
+  explicit OpTimer(c10::Device device);
+
+  // The host passes from the program to Lowtide, and back.
+  void Pause();
+  void Resume();
+
+  void StartKernel();
+  void StopKernel();
+  // Gives the last kernel's times to the graph's next op. An op that threw gets none.
+  void Commit();
+
+  void Fill(Graph& graph);
+
+ private:
+  struct Bracket {
+    Stamp start;
+    Stamp stop;
+  };
+
+  void ReadOldest();
+  double BracketSeconds();
+
+  c10::Device device_;
+  Backend& backend_;
+  std::optional<std::chrono::steady_clock::time_point> resumed_;
+  double pending_host_seconds_ = 0;
+  std::optional<Stamp> start_;
+  std::optional<Stamp> stop_;
+  std::deque<Bracket> in_flight_;
+  std::vector<double> host_seconds_;
+  std::vector<double> device_seconds_;
+};
+
+// Times the phases of one step.
+class PhaseTimer final : public Observer {
+ public:
+  explicit PhaseTimer(c10::Device device) : device_(device) {}
+
+  void OnPhase(Phase phase) override { marks_.emplace_back(phase, Stamp(device_)); }
+  StepTime Finish() const;
+
+ private:
+  c10::Device device_;
+  std::vector<std::pair<Phase, Stamp>> marks_;
+};
+
+// One copy to the swap tier and one back.
+struct Trip {
+  double out_seconds = 0;
+  double in_seconds = 0;
+};
+
+// None if the tier has no room for `bytes`. Allocates that much on the device.
+std::optional<Trip> TimeTrip(SwapTier& tier, int64_t bytes);
+
+// From trips of one byte and of `bytes`. All zero if the tier has no room.
+HostLink TimeLink(SwapTier& tier, int64_t bytes);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_PROFILER_TIMERS_H_

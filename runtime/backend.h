@@ -1,0 +1,81 @@
+// The few things that differ between a CPU and a GPU.
+
+#ifndef LOWTIDE_RUNTIME_BACKEND_H_
+#define LOWTIDE_RUNTIME_BACKEND_H_
+
+#include <c10/core/Device.h>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace lowtide::core {
+
+// Bytes off the device, addressed from 0: pinned memory for a GPU, a file for a CPU.
+class SwapSpace {
+ public:
+  virtual ~SwapSpace() = default;
+
+  // On a GPU both only queue the copy on `stream`. Write grows the space as needed.
+  virtual absl::Status Write(int64_t offset, const void* from, int64_t bytes,
+                             c10::Stream stream) = 0;
+  virtual absl::Status Read(int64_t offset, void* to, int64_t bytes, c10::Stream stream) = 0;
+};
+
+class Backend {
+ public:
+  // One for each device, for the life of the process, like the allocator that it watches.
+  static Backend& For(c10::Device device);
+
+  virtual ~Backend() = default;
+
+  virtual std::string Name() = 0;
+  virtual int64_t CapacityBytes() = 0;
+
+  virtual int64_t AllocatedBytes() = 0;
+  // The highest count since the last call. It leaves the allocator's own peak, which the user's
+  // program may be reading, alone.
+  virtual int64_t TakeHighWater() = 0;
+  virtual int64_t PeakBytes() = 0;
+  virtual void ResetPeak() = 0;
+  // What the allocator takes for a request.
+  virtual int64_t RoundedBytes(int64_t bytes) const { return bytes; }
+  // How much more than usual an op that needs `bytes` may be given.
+  virtual int64_t JitterBytes(int64_t /*bytes*/) const { return 0; }
+
+  // What a matmul library allocates for itself when a thread first calls it.
+  virtual int64_t LibraryBytes() const { return 0; }
+
+  // Starts counting a storage that the count lacks, and returns the bytes added.
+  virtual int64_t Adopt(const c10::Storage& /*storage*/) { return 0; }
+  // Stops counting adopted storages that are gone.
+  virtual void Sweep() {}
+
+  virtual absl::StatusOr<std::unique_ptr<SwapSpace>> MakeSwapSpace(const std::string& dir) = 0;
+
+  // Queues work that does nothing for about this long.
+  virtual void Spin(double /*seconds*/) {}
+
+  // A named range in the vendor's profiler. It may end on another thread.
+  virtual uint64_t BeginRange(const char* /*name*/) { return 0; }
+  virtual void EndRange(uint64_t /*range*/) {}
+};
+
+std::unique_ptr<Backend> MakeCpuBackend();
+
+// What the host has free, within this process's control group.
+int64_t AvailableHostBytes();
+
+#ifdef LOWTIDE_CUDA
+std::unique_ptr<Backend> MakeCudaBackend(c10::DeviceIndex index);
+int CudaDeviceCount();
+c10::DeviceIndex CurrentCudaDevice();
+#endif
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_RUNTIME_BACKEND_H_

@@ -1,0 +1,309 @@
+// Follower: steps, the budget's guard, and saved tensors. Ops are in follower_ops.cc.
+
+#include "runtime/follower.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "graph/names.h"
+#include "graph/status.h"
+#include "runtime/follower_state.h"
+#include "runtime/on_demand.h"
+
+namespace lowtide::core {
+namespace {
+
+std::atomic<Follower*> open_follower = nullptr;
+
+}  // namespace
+
+// What autograd has in place of a tensor. Hooks switch off autograd's check for in-place changes,
+// so this makes it.
+class Follower::SavedTensor final : public torch::autograd::SavedVariableHooks {
+ public:
+  explicit SavedTensor(Follower& follower) : follower_(follower) {}
+  ~SavedTensor() override {
+    if (slot_) follower_.Discard(std::move(slot_));
+  }
+
+  void call_pack_hook(const at::Tensor& tensor) override {
+    version_counter_ = tensor.unsafeGetTensorImpl()->version_counter();
+    if (version_counter_.enabled()) version_ = version_counter_.current_version();
+    slot_ = follower_.Pack(tensor);
+    if (slot_) {
+      view_ = View(tensor);
+    } else {
+      // A leaf is kept itself, so that backward sees a later `weight.data = ...` as it would have.
+      // Any other tensor may be the output of the node that saves it, which would be a cycle.
+      kept_ = tensor.is_leaf() ? tensor : tensor.tensor_data();
+    }
+  }
+
+  at::Tensor call_unpack_hook() override {
+    TORCH_CHECK(!version_counter_.enabled() || version_counter_.current_version() == version_,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: a tensor of shape ",
+                slot_ ? c10::IntArrayRef(view_.sizes) : kept_.sizes(), " is at version ",
+                version_counter_.current_version(), "; expected version ", version_,
+                " instead. Hint: torch.autograd.set_detect_anomaly(True) finds the operation.");
+    if (!slot_) return kept_;
+    at::Tensor tensor = view_.Over(follower_.Unpack(*slot_));
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(version_counter_);
+    return tensor;
+  }
+
+ private:
+  Follower& follower_;
+  std::unique_ptr<Slot> slot_;
+  View view_;
+  at::Tensor kept_;
+  c10::VariableVersion version_counter_;
+  uint32_t version_ = 0;
+};
+
+Follower& Follower::For(c10::Device device) {
+  static std::mutex mutex;
+  static auto& followers = *new std::unordered_map<c10::Device, Follower*>;
+  const std::scoped_lock lock(mutex);
+  Follower*& follower = followers[device];
+  if (follower == nullptr) follower = new Follower(device);
+  return *follower;
+}
+
+Follower* Follower::Open() { return open_follower.load(); }
+
+Follower::Follower(c10::Device device)
+    : device_(device), backend_(Backend::For(device)), ledger_(device, *this) {}
+
+Follower::~Follower() = default;
+
+Observer& Follower::observer() {
+  static Observer nobody;
+  return step_ && step_->options.observer != nullptr ? *step_->options.observer : nobody;
+}
+
+absl::Status Follower::BeginStep(const StepOptions& options) {
+  LOWTIDE_RETURN_IF_ERROR(InstallInterception());
+  if (Follower* other = nullptr; !open_follower.compare_exchange_strong(other, this)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("Lowtide is already following a step on ", other->device_.str(),
+                     ", and follows one at a time. End that step, or remove its limit, first."));
+  }
+  {
+    const Session session(*this);
+    ledger_.EndStep();
+    ledger_.set_compute(CurrentStream(device_));
+    backend_.TakeHighWater();
+    step_ = std::make_unique<Step>();
+    step_->options = options;
+    step_->swapped_before = ledger_.swapped_bytes();
+    step_->recomputed_before = ledger_.recomputed_bytes();
+    if (options.plan != nullptr) step_->plan.emplace(*options.plan, ledger_, options.tier);
+    step_->phase_range = backend_.BeginRange(Name(Phase::kForward).c_str());
+    observer().OnPhase(Phase::kForward);
+  }
+  Intercept(*this);
+  return absl::OkStatus();
+}
+
+StepStats Follower::EndStep() {
+  StepStats result;
+  bool needed = false;
+  {
+    const Session session(*this);
+    result = stats();
+    backend_.EndRange(step_->phase_range);
+    step_ = nullptr;
+    ledger_.EndStep();
+    needed = ledger_.has_armed_values();
+  }
+  open_follower = nullptr;
+  // Otherwise writes to what their recipes read must still be seen, until the last is gone.
+  if (!needed) StopIntercepting();
+  return result;
+}
+
+StepStats Follower::stats() {
+  const Session session(*this);
+  TakeHighWater();
+  StepStats stats = step_->stats;
+  stats.swapped_bytes = ledger_.swapped_bytes() - step_->swapped_before;
+  stats.recomputed_bytes = ledger_.recomputed_bytes() - step_->recomputed_before;
+  stats.saved_tensors = saved_tensors_;
+  return stats;
+}
+
+void Follower::Declare(const at::TensorBase& tensor, bool weight) {
+  const Session session(*this);
+  if (!ledger_.Tracks(tensor)) return;
+  const TrackedPtr value = Resolve(tensor);
+  value->weight = weight;
+}
+
+void Follower::MarkPhase(Phase phase) {
+  const Session session(*this);
+  // A checkpointed module, or an optimizer in a gradient hook, runs inside backward.
+  if (step_ && CurrentBackwardPass() < 0) SetPhase(phase);
+}
+
+void Follower::SetPhase(Phase phase) {
+  if (std::exchange(step_->phase, phase) == phase) return;
+  step_->stats.saw_backward |= phase == Phase::kBackward;
+  backend_.EndRange(step_->phase_range);
+  step_->phase_range = backend_.BeginRange(Name(phase).c_str());
+  observer().OnPhase(phase);
+}
+
+void Follower::Tighten(int64_t budget_bytes) {
+  const Session session(*this);
+  step_->options.budget_bytes = std::min(step_->options.budget_bytes, budget_bytes);
+}
+
+bool Follower::SetOwning(bool owning) {
+  bool was_owning = false;
+  {
+    const Session session(*this);
+    was_owning = std::exchange(step_->owning, owning);
+  }
+  // A scope that restores the thread's dispatch keys may have ended since the step began.
+  if (owning) Intercept(*this);
+  return was_owning;
+}
+
+void Follower::Barrier() {
+  const Session session(*this);
+  ledger_.Barrier();
+}
+
+void Follower::OnSpoiled(const TrackedPtr& value, bool was_read) {
+  observer().OnSpoiled(value, was_read);
+}
+
+int64_t Follower::TakeHighWater() {
+  const int64_t bytes = backend_.TakeHighWater();
+  if (step_) step_->stats.peak_bytes = std::max(step_->stats.peak_bytes, bytes);
+  return bytes;
+}
+
+void Follower::MakeRoom(int64_t bytes) { MakeRoom(Need{bytes, bytes}); }
+
+void Follower::MakeRoom(Need need) {
+  if (!step_ || need.possible_bytes == 0) return;
+  // Once the step has been over its budget, staying lower than that would only cost time.
+  int64_t limit = std::max(step_->options.budget_bytes, step_->stats.peak_bytes);
+  if (step_->stats.out_of_memory_bytes > 0)
+    limit = std::min(limit, step_->stats.out_of_memory_bytes);
+  const auto excess = [&](int64_t bytes) {
+    return backend_.AllocatedBytes() + bytes + backend_.JitterBytes(bytes) - limit;
+  };
+  const int64_t possible = excess(need.possible_bytes);
+  if (possible <= 0) return;
+  Evict(possible, /*urgent=*/false);
+  // If the budget is far out of reach, giving up checkpoints only moves the peak into backward.
+  const bool within_reach = limit - limit / 8 <= step_->options.budget_bytes;
+  const int64_t likely = excess(need.likely_bytes);
+  if (likely > 0 && within_reach) Evict(likely, /*urgent=*/true);
+}
+
+int Follower::Evict(int64_t bytes, bool urgent) {
+  const uint64_t range = backend_.BeginRange("lowtide evict on demand");
+  const int evictions = EvictOnDemand(ledger_, {.bytes = bytes,
+                                                .urgent = urgent,
+                                                .prefer = step_->options.prefer,
+                                                .may_recompute = step_->options.may_recompute,
+                                                .tier = step_->options.tier});
+  backend_.EndRange(range);
+  step_->stats.unplanned_evictions += evictions;
+  return evictions;
+}
+
+// The count can be inside the budget while the allocator's free blocks are all too small.
+bool Follower::RecoverFromOutOfMemory(int attempt) {
+  constexpr int kAttempts = 4;
+  const Session session(*this);
+  if (!step_ || attempt >= kAttempts) return false;
+  const int64_t allocated = backend_.AllocatedBytes();
+  if (step_->stats.out_of_memory_bytes == 0) step_->stats.out_of_memory_bytes = allocated;
+  const int64_t share = allocated >> (kAttempts - 1 - attempt);  // An eighth at first; at last all.
+  return Evict(share, /*urgent=*/false) > 0 || Evict(share, /*urgent=*/true) > 0;
+}
+
+void Follower::WithRetry(absl::FunctionRef<void()> allocate) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return allocate();
+    } catch (const c10::OutOfMemoryError&) {
+      if (!RecoverFromOutOfMemory(attempt)) throw;
+    }
+  }
+}
+
+std::unique_ptr<torch::autograd::SavedVariableHooks> Follower::OnSave() {
+  const std::scoped_lock lock(mutex_);
+  if (!step_ || !step_->owning || step_->options.phases_only) return nullptr;
+  return std::make_unique<SavedTensor>(*this);
+}
+
+std::unique_ptr<Slot> Follower::Pack(const at::Tensor& tensor) {
+  const Session session(*this);
+  if (!ledger_.Tracks(tensor) || (tensor.requires_grad() && tensor.is_leaf())) return nullptr;
+  TrackedPtr value = Resolve(tensor);
+  if (value->weight) return nullptr;
+  if (value->uninitialized) ledger_.Spoil(value);  // Something unseen has filled it.
+  value = ledger_.Lookup(tensor);
+  auto slot = std::make_unique<Slot>();
+  ledger_.Save(*slot, value);
+  ++saved_tensors_;
+  observer().OnSaved(value);
+  return slot;
+}
+
+c10::Storage Follower::Unpack(Slot& slot) {
+  const Session session(*this);
+  if (step_ && CurrentBackwardPass() >= 0) SetPhase(Phase::kBackward);
+  if (step_ && step_->plan && !slot.value->held) step_->plan->CatchUp();
+  c10::Storage storage = ledger_.Obtain(slot.value);
+  if (const c10::Stream stream = CurrentStream(device_); stream != ledger_.compute()) {
+    c10::Event restored(device_.type());
+    restored.record(ledger_.compute());
+    restored.block(stream);
+    c10::impl::VirtualGuardImpl(device_.type()).recordDataPtrOnStream(storage.data_ptr(), stream);
+    slot.value->other_stream = true;
+  }
+  // A custom backward may write its result over what it saved.
+  if (!InBuiltInNode()) ledger_.Spoil(TrackedPtr(slot.value));
+  observer().OnUnpacked(slot.value);
+  return storage;
+}
+
+void Follower::Discard(std::unique_ptr<Slot> slot) {
+  {
+    const std::scoped_lock lock(discarded_mutex_);
+    discarded_.push_back(std::move(slot));
+    has_discarded_ = true;
+  }
+  // Waiting for the lock while holding the GIL could deadlock. Whoever has it drains the list.
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) const Session session(*this);
+}
+
+void Follower::DrainDiscarded() {
+  while (has_discarded_) {
+    std::unique_ptr<Slot> slot;
+    {
+      const std::scoped_lock lock(discarded_mutex_);
+      slot = std::move(discarded_.back());
+      discarded_.pop_back();
+      has_discarded_ = !discarded_.empty();
+    }
+    const TrackedPtr value = slot->value;
+    ledger_.Unsave(*slot);
+    --saved_tensors_;
+    observer().OnUnsaved(*value);
+  }
+}
+
+}  // namespace lowtide::core

@@ -1,0 +1,322 @@
+// Follower: what happens around each op. This is the hot path.
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/follower.h"
+#include "runtime/follower_state.h"
+#include "runtime/hash.h"
+
+namespace lowtide::core {
+namespace {
+
+// A CPU generator's state passes through a tensor of this size or less around a rerun.
+constexpr int64_t kGeneratorStateBytes = 8192;
+
+bool Covers(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+// Adds the numbers that can decide an output's size.
+uint64_t MixSizes(uint64_t hash, const c10::IValue& argument) {
+  if (argument.isInt()) return Mix(hash, argument.toInt());
+  if (argument.isBool()) return Mix(hash, argument.toBool() ? 1 : 0);
+  if (argument.isList()) {
+    for (const c10::IValue& element : argument.toListRef()) hash = MixSizes(hash, element);
+  }
+  return hash;
+}
+
+// Autocast's copy of a weight. Once an op has read it only autocast's cache has it, which no raw
+// kernel can reach.
+bool IsWeightCast(const Tracked& value) {
+  return value.recipe && value.recipe->casts() && value.recipe->inputs.size() == 1 &&
+         value.recipe->inputs[0]->weight;
+}
+
+}  // namespace
+
+struct Follower::PendingOp {
+  struct Write {
+    at::Tensor tensor;
+    TrackedPtr before;  // Null for an `out=` tensor that has no bytes yet.
+  };
+
+  uint64_t signature = 0;
+  uint64_t sizes = 0;  // The signature, with everything that decides the op's memory.
+  absl::InlinedVector<TrackedPtr, 4> inputs;
+  absl::InlinedVector<Write, 1> writes;
+  absl::InlinedVector<SeenOp::Output, 3> outputs;
+  std::shared_ptr<Recipe> recipe;
+  bool all_plain = true;
+  bool other_stream = false;
+  OpId planned;
+  std::optional<int64_t> known_bytes;
+  int64_t guess_bytes = 0;
+  int64_t start_bytes = 0;
+  Observer* observer = nullptr;
+};
+
+void Follower::OnCall(const Call& call) {
+  if (!TouchesDevice(call)) return call.Run();
+  PendingOp op;
+  bool tracked = false;
+  {
+    const Session session(*this);
+    if (step_) UpdatePhase(call);
+    if (!step_ && !ledger_.has_armed_values()) {
+      if (Open() == nullptr) StopIntercepting();
+    } else if (call.op.role == OpTraits::Role::kRestride) {
+      // The version moves on, but the bytes stay.
+      const at::Tensor& tensor = call.arguments()[0].toTensor();
+      if (ledger_.Tracks(tensor)) Resolve(tensor)->version_counter = {};
+    } else if (call.op.role != OpTraits::Role::kView && !(step_ && step_->options.phases_only)) {
+      Prepare(call, op);
+      tracked = true;
+    }
+  }
+  if (!tracked) return call.Run();
+  RunKernel(call, op);
+  const Session session(*this);
+  Finish(call, op);
+}
+
+bool Follower::TouchesDevice(const Call& call) const {
+  const c10::ArrayRef<c10::IValue> arguments = call.arguments();
+  bool touches = false;
+  bool has_tensors = false;
+  for (const c10::IValue& argument : arguments) {
+    ForEachTensor(argument, [&](const at::Tensor& tensor) {
+      has_tensors = true;
+      touches = touches || tensor.device() == device_;
+    });
+    if (touches) return true;
+  }
+  if (call.op.device_argument < 0) return false;
+  const c10::IValue& device = arguments[call.op.device_argument];
+  return device.isDevice() ? device.toDevice().type() == device_.type()
+                           : device_.is_cpu() && !has_tensors;
+}
+
+void Follower::UpdatePhase(const Call& call) {
+  if (CurrentBackwardPass() >= 0) return SetPhase(Phase::kBackward);
+  if (step_->phase == Phase::kForward || step_->phase == Phase::kLoss) return;
+  // After backward, all is the optimizer's until an op builds a graph again.
+  bool differentiable = false;
+  if (c10::GradMode::is_enabled()) {
+    for (const c10::IValue& argument : call.arguments()) {
+      ForEachTensor(argument, [&](const at::Tensor& t) { differentiable |= t.requires_grad(); });
+    }
+  }
+  SetPhase(differentiable ? Phase::kForward : Phase::kOptimizer);
+}
+
+TrackedPtr Follower::Resolve(const at::TensorBase& tensor) {
+  TrackedPtr value = ledger_.Lookup(tensor);
+  if (value) {
+    value = ledger_.Refresh(std::move(value), tensor);
+  } else {
+    value = ledger_.Add(tensor);
+    value->external = true;
+    if (const int64_t adopted = backend_.Adopt(tensor.storage())) observer().OnAdopted(adopted);
+  }
+  if (!value->held && !value->weight) value->weight = TrainedLeaf(tensor) != nullptr;
+  observer().OnInput(value, tensor);
+  return value;
+}
+
+void Follower::Prepare(const Call& call, PendingOp& op) {
+  const bool forward = step_ && (step_->phase == Phase::kForward || step_->phase == Phase::kLoss);
+  // Custom autograd functions and compiled regions run with grad mode off, and may run raw kernels.
+  const bool records = forward && c10::GradMode::is_enabled();
+  if (forward && !records) ledger_.Barrier();
+  op.observer = &observer();
+  op.observer->BeforeOp(call);
+  op.other_stream = CurrentStream(device_) != ledger_.compute();
+  ReadArguments(call, op);
+
+  if (step_) {
+    ++step_->stats.ops;
+    if (step_->plan) {
+      op.planned = step_->plan->BeforeOp(op.signature);
+      if (!op.planned && step_->phase != Phase::kOptimizer) ++step_->stats.unmatched_ops;
+    }
+    if (records && op.all_plain && !op.other_stream) RecordRecipe(call, op);
+    MakeRoom(NeedOf(call, op));
+  }
+  const bool refills = step_ && step_->phase != Phase::kOptimizer && !records &&
+                       (call.op.copies || call.op.role == OpTraits::Role::kForeign);
+  for (const PendingOp::Write& write : op.writes) {
+    if (!write.before) continue;
+    // A sharded weight that was first filled before the step began: its bytes are garbage now.
+    if (refills && write.before->weight && step_->phase == Phase::kBackward)
+      write.before->lost = true;
+    op.outputs.push_back({ledger_.Overwrite(write.before), write.before, &write.tensor});
+    op.outputs.back().value->refilled |= refills;
+  }
+  if (call.op.role == OpTraits::Role::kForeign || !op.all_plain) {
+    for (const TrackedPtr& input : op.inputs) {
+      if (input->InProgram()) ledger_.Spoil(input);
+    }
+  }
+  TakeHighWater();
+  op.start_bytes = backend_.AllocatedBytes();
+}
+
+void Follower::ReadArguments(const Call& call, PendingOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = call.arguments();
+  op.signature = Mix(call.op.name_hash, step_ && step_->phase == Phase::kBackward ? 1 : 0);
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    op.sizes = MixSizes(op.sizes, arguments[index]);
+    const bool writes = call.op.Writes(index, arguments);
+    const bool statistics = call.op.access[index] == OpTraits::Access::kStatistics;
+    ForEachTensor(arguments[index], [&](const at::Tensor& tensor) {
+      op.signature = Mix(op.signature, static_cast<uint64_t>(tensor.scalar_type()) << 8 |
+                                           static_cast<uint64_t>(tensor.dim()));
+      if (!IsPlain(tensor)) {
+        op.all_plain &= tensor.unsafeGetTensorImpl()->is_wrapped_number();
+        // A conjugated view, say: it is not followed, but what it writes to is.
+        if (!writes || !tensor.has_storage() || !ledger_.Lookup(tensor)) return;
+      } else if (!ledger_.Tracks(tensor)) {
+        if (writes) op.writes.push_back({tensor, nullptr});
+        return;
+      }
+      for (const int64_t size : tensor.sizes()) op.sizes = Mix(op.sizes, size);
+      op.sizes = Mix(op.sizes, tensor.is_contiguous() ? 1 : 0);
+
+      TrackedPtr value = Resolve(tensor);
+      value->other_stream |= op.other_stream;
+      const bool fills = index == 0 && call.op.fills && Covers(tensor);
+      // Whatever is read of it was put there unseen.
+      if (value->uninitialized && !fills && !call.op.allocates) ledger_.Spoil(value);
+      value = ledger_.Lookup(tensor);
+      if (writes && !std::ranges::any_of(op.writes, [&](auto& w) { return w.before == value; })) {
+        op.writes.push_back({tensor, value});
+      }
+      if (!(writes && statistics)) op.inputs.push_back(std::move(value));
+    });
+  }
+  op.sizes = Mix(op.sizes, op.signature);
+}
+
+void Follower::RecordRecipe(const Call& call, PendingOp& op) {
+  op.recipe = Recipe::Record(call.op, call.arguments(), device_, [&](const at::Tensor& tensor) {
+    return ledger_.Tracks(tensor) ? ledger_.Lookup(tensor) : nullptr;
+  });
+  if (!op.recipe) return;
+  // A counter that goes up in place is better held than recomputed from a copy of its last state.
+  for (const PendingOp::Write& write : op.writes) {
+    const bool read = std::ranges::find(op.recipe->inputs, write.before) != op.recipe->inputs.end();
+    if (!write.before || (read && !write.before->recipe)) {
+      op.recipe = nullptr;
+      return;
+    }
+  }
+  op.recipe->sequence = ++ops_seen_;
+  for (const TrackedPtr& input : op.recipe->inputs) {
+    input->read = true;
+    input->shielded = IsWeightCast(*input) || (input->external && !step_->options.weights_declared);
+    ledger_.Expose(input);
+  }
+}
+
+Need Follower::NeedOf(const Call& call, PendingOp& op) {
+  Need need;
+  op.known_bytes = needs_.Recall(op.sizes);
+  if (op.known_bytes) {
+    need = {*op.known_bytes, *op.known_bytes};
+  } else {
+    op.guess_bytes = GuessOutputBytes(call.op, call.arguments());
+    need = needs_.Estimate(op.signature, op.guess_bytes);
+    if (call.op.growth == OpTraits::Growth::kMatmul) need.possible_bytes += backend_.LibraryBytes();
+    if (op.planned) need.likely_bytes = need.possible_bytes = step_->plan->NeedBytes(op.planned);
+  }
+  for (const PendingOp::Write& write : op.writes) {
+    const int64_t rescue = write.before ? Ledger::OverwriteBytes(*write.before) : 0;
+    need.likely_bytes += rescue;
+    need.possible_bytes += rescue;
+  }
+  return need;
+}
+
+void Follower::RunKernel(const Call& call, PendingOp& op) {
+  // An op that has written or drawn anything before it fails cannot simply be run again.
+  const bool retries = !device_.is_cpu() && op.writes.empty() && !call.op.random &&
+                       call.op.role == OpTraits::Role::kKernel;
+  const auto run = [&] {
+    op.observer->BeforeKernel();
+    call.Run();
+    op.observer->AfterKernel();
+  };
+  if (!retries) return run();
+  const size_t base = call.stack.size() - call.arguments().size();
+  const absl::InlinedVector<c10::IValue, 12> arguments(call.arguments().begin(),
+                                                       call.arguments().end());
+  bool first = true;
+  WithRetry([&] {
+    if (!std::exchange(first, false)) {
+      call.stack.resize(base);
+      call.stack.insert(call.stack.end(), arguments.begin(), arguments.end());
+      op.start_bytes = backend_.AllocatedBytes();
+      backend_.TakeHighWater();
+    }
+    run();
+  });
+}
+
+void Follower::Finish(const Call& call, PendingOp& op) {
+  const int64_t peak_bytes = std::max(TakeHighWater(), op.start_bytes);
+  const int64_t need_bytes = peak_bytes - op.start_bytes;
+  if (op.known_bytes != need_bytes) needs_.Learn(op.sizes, need_bytes);
+  needs_.LearnRatio(op.signature, op.guess_bytes, need_bytes);
+
+  const auto made_by_recipe = [&](const TrackedPtr& value, Recipe::Output output) {
+    output.value = value;
+    output.bytes = value->storage_bytes;
+    op.recipe->outputs.push_back(std::move(output));
+    value->recipe = op.recipe;
+    ledger_.Expose(value);
+  };
+  for (const SeenOp::Output& output : op.outputs) {
+    if (!op.recipe) break;
+    const auto input = std::ranges::find(op.recipe->inputs, output.overwrites);
+    if (input == op.recipe->inputs.end()) continue;
+    made_by_recipe(output.value,
+                   {.overwritten_input = static_cast<int>(input - op.recipe->inputs.begin())});
+  }
+  int index = 0;
+  for (const c10::IValue& result : call.results()) {
+    ForEachTensor(result, [&](const at::Tensor& tensor) {
+      const int position = index++;
+      if (!ledger_.Tracks(tensor) || ledger_.Lookup(tensor)) return;
+      TrackedPtr value = ledger_.Add(tensor);
+      value->uninitialized = call.op.allocates;
+      value->other_stream = op.other_stream;
+      if (op.recipe) {
+        made_by_recipe(value, {.result = position, .strides = c10::DimVector(tensor.strides())});
+      }
+      op.outputs.push_back({std::move(value), nullptr, &tensor});
+    });
+  }
+  if (op.recipe) op.recipe->need_bytes = need_bytes + (call.op.random ? kGeneratorStateBytes : 0);
+  if (!step_) return;
+
+  if (op.planned) {
+    for (int output = 0; output < std::ssize(op.outputs); ++output) {
+      step_->plan->Bind(op.planned, output, op.outputs[output].value);
+    }
+  }
+  if (step_->options.observer == nullptr) return;
+  const int64_t saving = ledger_.SavingBytes();
+  step_->options.observer->AfterOp({.call = call,
+                                    .signature = op.signature,
+                                    .inputs = op.inputs,
+                                    .outputs = op.outputs,
+                                    .start_bytes = op.start_bytes + saving,
+                                    .peak_bytes = peak_bytes + saving,
+                                    .end_bytes = backend_.AllocatedBytes() + saving});
+}
+
+}  // namespace lowtide::core

@@ -1,0 +1,51 @@
+// The parts of Follower that its source files share.
+
+#ifndef LOWTIDE_RUNTIME_FOLLOWER_STATE_H_
+#define LOWTIDE_RUNTIME_FOLLOWER_STATE_H_
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+#include "runtime/follower.h"
+
+namespace lowtide::core {
+
+struct Follower::Step {
+  StepOptions options;
+  std::optional<PlanRunner> plan;
+  StepStats stats;
+  Phase phase = Phase::kForward;
+  uint64_t phase_range = 0;
+  bool owning = true;
+  int64_t swapped_before = 0;
+  int64_t recomputed_before = 0;
+};
+
+// The host's time inside the runtime: under its lock, with its own ops unseen.
+class Follower::Session {
+ public:
+  explicit Session(Follower& follower) : follower_(follower), lock_(follower.mutex_) {
+    if (follower_.session_depth_++ > 0) return;
+    follower_.observer().OnEnter();
+    follower_.DrainDiscarded();
+  }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() {
+    if (follower_.session_depth_ == 1) {
+      follower_.DrainDiscarded();
+      follower_.observer().OnLeave();
+    }
+    --follower_.session_depth_;
+  }
+
+ private:
+  Follower& follower_;
+  std::scoped_lock<std::recursive_mutex> lock_;
+  Unintercepted unseen_;
+};
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_RUNTIME_FOLLOWER_STATE_H_

@@ -1,0 +1,63 @@
+// What the runtime tells a profiler about the step that it follows.
+
+#ifndef LOWTIDE_RUNTIME_OBSERVER_H_
+#define LOWTIDE_RUNTIME_OBSERVER_H_
+
+#include <ATen/core/TensorBase.h>
+
+#include <cstdint>
+#include <span>
+
+#include "graph/graph.h"
+#include "runtime/interception.h"
+#include "runtime/tracked.h"
+
+namespace lowtide::core {
+
+// One op as the runtime saw it.
+struct SeenOp {
+  struct Output {
+    TrackedPtr value;
+    TrackedPtr overwrites;
+    const at::TensorBase* tensor = nullptr;
+  };
+
+  const Call& call;
+  uint64_t signature = 0;
+  std::span<const TrackedPtr> inputs;
+  std::span<const Output> outputs;
+  // As plain PyTorch would have had them.
+  int64_t start_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t end_bytes = 0;
+};
+
+// All of these are called under the runtime's lock, but the two around the kernel.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  virtual void OnPhase(Phase /*phase*/) {}
+
+  // The host passes from the program to Lowtide, and back.
+  virtual void OnEnter() {}
+  virtual void OnLeave() {}
+
+  // Before anything is evicted or overwritten for it.
+  virtual void BeforeOp(const Call& /*call*/) {}
+  virtual void OnInput(const TrackedPtr& /*value*/, const at::TensorBase& /*tensor*/) {}
+  virtual void BeforeKernel() {}
+  virtual void AfterKernel() {}
+  virtual void AfterOp(const SeenOp& /*op*/) {}
+
+  // Memory that had been there all along is only now counted.
+  virtual void OnAdopted(int64_t /*bytes*/) {}
+  virtual void OnSaved(const TrackedPtr& /*value*/) {}
+  virtual void OnUnpacked(const TrackedPtr& /*value*/) {}
+  virtual void OnUnsaved(const Tracked& /*value*/) {}
+  virtual void OnSpoiled(const TrackedPtr& /*value*/, bool /*was_read*/) {}
+};
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_RUNTIME_OBSERVER_H_

@@ -1,0 +1,77 @@
+// What the runtime needs to know about an operator, worked out once from its schema and name.
+
+#ifndef LOWTIDE_RUNTIME_OP_TRAITS_H_
+#define LOWTIDE_RUNTIME_OP_TRAITS_H_
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace lowtide::core {
+
+struct OpTraits {
+  enum class Role : uint8_t {
+    kView,      // Neither reads nor writes data.
+    kRestride,  // Changes a tensor's shape in place, and with it the version, but not the data.
+    kKernel,    // One of PyTorch's own.
+    kForeign,   // A custom op or a collective: it may write to any argument, now or later.
+  };
+  enum class Access : uint8_t {
+    kRead,
+    kWrite,
+    // Batch norm's running statistics: written in training, whatever the schema says, and read
+    // only otherwise.
+    kStatistics,
+  };
+  // How its outputs can outgrow its inputs.
+  enum class Growth : uint8_t { kBroadcast, kMatmul, kConvolution, kLookup };
+
+  explicit OpTraits(const c10::OperatorHandle& op);
+
+  // Whether this call writes the argument at `index`.
+  bool Writes(size_t index, c10::ArrayRef<c10::IValue> arguments) const {
+    if (access[index] != Access::kStatistics) return access[index] == Access::kWrite;
+    return training_argument < 0 || arguments[training_argument].toBool();
+  }
+
+  c10::OperatorHandle handle;
+  uint64_t name_hash = 0;
+  Role role = Role::kKernel;
+  Growth growth = Growth::kBroadcast;
+  std::vector<Access> access;  // For each argument.
+  size_t returns = 0;
+  int training_argument = -1;
+  int generator_argument = -1;
+  int device_argument = -1;
+  int size_argument = -1;
+
+  bool rerunnable = false;
+  bool racy = false;       // Gives the same bits twice only with deterministic algorithms on.
+  bool random = false;     // Draws from a generator.
+  bool allocates = false;  // Its output is uninitialized.
+  bool fills = false;      // Writes every element of its first argument without reading it.
+  bool casts = false;
+  bool copies = false;  // The kind of op with which sharded training refills a weight.
+};
+
+// Calls `visit` on each defined tensor in an argument or a result.
+template <typename Visit>
+void ForEachTensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) {
+      if (!element.isTensor() && !element.isNone() && !element.isList()) return;
+      ForEachTensor(element, visit);
+    }
+  }
+}
+
+// A guess at the bytes that a call returns, from its arguments alone.
+int64_t GuessOutputBytes(const OpTraits& op, c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace lowtide::core
+
+#endif  // LOWTIDE_RUNTIME_OP_TRAITS_H_
