@@ -1,0 +1,38 @@
+"""Name a memory budget; get the same gradients, inside that budget.
+
+tide = lowtide.limit(model, "20GiB")  # The training loop stays as it is.
+"""
+
+import torch
+
+from . import _build
+
+if torch.__version__ != _build.TORCH_VERSION:
+    # LibTorch has no stable binary interface, so loading the library could crash.
+    raise ImportError(
+        f"This Lowtide was built for torch {_build.TORCH_VERSION}, but torch {torch.__version__} "
+        "is installed. Build it again: python -m pip install --force-reinstall --no-deps "
+        "--no-cache-dir <Lowtide's folder or git URL>"
+    )
+
+from ._buckets import advise_buckets
+from ._budget import Budget, BudgetWarning, CheckpointWarning
+from ._core import BucketAdvice, BudgetError, Plan, Profile
+from ._limit import Limit, limit
+from ._profile import plan, profile
+
+__version__ = _build.VERSION
+__all__ = [
+    "BucketAdvice",
+    "Budget",
+    "BudgetError",
+    "BudgetWarning",
+    "CheckpointWarning",
+    "Limit",
+    "Plan",
+    "Profile",
+    "advise_buckets",
+    "limit",
+    "plan",
+    "profile",
+]

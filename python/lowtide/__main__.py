@@ -1,0 +1,19 @@
+"""The `lowtide` command, with the models that need Python."""
+
+import contextlib
+import signal
+import sys
+
+from . import _core
+from ._models import PythonModel
+
+
+def main() -> int:
+    # Python would act on Ctrl-C only when it next runs, which may be never.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not spoil --json.
+        return _core.run_command(sys.argv[1:], PythonModel)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

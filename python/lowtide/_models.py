@@ -1,0 +1,124 @@
+"""The models that only Python can open for the command: `.pt2` files and `file.py:function`."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export.passes import move_to_device_pass
+
+from . import _core
+from ._subject import NamedTensor, install_hooks, weights
+
+
+def _tensors_in(output: object) -> Iterator[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(output):
+        for field in dataclasses.fields(output):
+            yield from _tensors_in(getattr(output, field.name))
+
+
+def _split(inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A file that holds a dict gives keyword arguments."""
+    return (inputs[:-1], inputs[-1]) if inputs and isinstance(inputs[-1], dict) else (inputs, {})
+
+
+class PythonModel:
+    """Raises ValueError for what is the user's to mend."""
+
+    def __init__(self, path: str, method: str, device: str) -> None:
+        self._program: torch.export.ExportedProgram | None = None
+        if path.lower().endswith(".pt2"):
+            self._program = move_to_device_pass(_load_program(path), device)
+            self._module: nn.Module = self._program.module()
+        else:
+            self._module = _build_module(path).to(device)
+        if not callable(getattr(self._module, method, None)):
+            raise ValueError(f"{path} has no method {method}. Check --method.")
+        self._method = method
+        self.locator = _core.Locator()
+        self.locator.add_root(self._module)
+        install_hooks()
+
+    def signature(self) -> str:
+        return f"{self._method}{inspect.signature(getattr(self._module, self._method))}"
+
+    def check(self, inputs: list[Any]) -> None:
+        args, kwargs = _split(inputs)
+        try:
+            inspect.signature(getattr(self._module, self._method)).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ValueError(
+                f"The inputs do not fit {self.signature()}: {error}. "
+                "Give one --input for each argument."
+            ) from error
+
+    def forward(self, inputs: list[Any]) -> list[torch.Tensor]:
+        args, kwargs = _split(inputs)
+        call = self._module if self._method == "forward" else getattr(self._module, self._method)
+        output = call(*args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        return [loss] if isinstance(loss, torch.Tensor) else list(_tensors_in(output))
+
+    def tensors(self) -> Iterator[NamedTensor]:
+        return weights(self._module)
+
+    def train(self) -> None:
+        if self._program is None:  # An exported program's mode is fixed.
+            self._module.train()
+
+    def save(self, path: str) -> None:
+        with open(path, "wb") as file:
+            if self._program is None:
+                torch.save(self._module.state_dict(), file)
+            else:
+                self._program.state_dict.update(self._module.state_dict(keep_vars=True))
+                torch.export.save(self._program, file)
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{what}: {type(error).__name__}: {error}") from error
+
+
+def _require_file(path: str) -> None:
+    if not os.path.isfile(path):
+        raise ValueError(f"There is no file {path}. Check the path.")
+
+
+def _load_program(path: str) -> torch.export.ExportedProgram:
+    _require_file(path)
+    with _blaming(f"Cannot read {path}; write it again with torch.export.save"):
+        return torch.export.load(path)
+
+
+def _build_module(source: str) -> nn.Module:
+    path, _, name = source.rpartition(":")
+    if not path or not name:
+        raise ValueError(
+            f"Name the function that makes the model, as in {source.rstrip(':')}:build."
+        )
+    _require_file(path)
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))  # As when it is run as a script.
+    with _blaming(f"{path} failed"):
+        names = runpy.run_path(path)
+    if not callable(names.get(name)):
+        raise ValueError(f"{path} has no function {name}. Name one that returns a torch.nn.Module.")
+    with _blaming(f"{source} failed"):
+        module = names[name]()
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{source} returned {type(module).__name__}. Return a torch.nn.Module.")
+    return module

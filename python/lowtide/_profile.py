@@ -1,0 +1,82 @@
+"""Profiling a step, and planning from a profile."""
+
+import contextlib
+from collections.abc import Callable
+
+from torch import nn
+
+from . import _core
+from ._budget import Governed, Path, Size, path_text, size_text
+from ._subject import Subject, install_hooks
+
+
+class _PhaseMarks(contextlib.ExitStack):
+    """Runs a step so that the loss, which begins where a model returns, is told from forward."""
+
+    def __init__(self, step: Callable[[], object]) -> None:
+        super().__init__()
+        self._step = step
+        self._hooked = False
+
+    def __call__(self) -> None:
+        if self._hooked:
+            self._step()
+            return
+        called: dict[int, nn.Module] = {}
+
+        def note(module: nn.Module, _: object) -> None:
+            called[id(module)] = module
+
+        with nn.modules.module.register_module_forward_pre_hook(note):
+            self._step()
+        self._hooked = True
+        inner = {id(child) for module in called.values() for child in [*module.modules()][1:]}
+        for key, model in called.items():
+            scripted = hasattr(model, "_c")  # A ScriptModule takes no hooks from Python.
+            if key not in inner and not scripted and any(True for _ in model.parameters()):
+                self.enter_context(
+                    model.register_forward_pre_hook(lambda *_: _core.mark_phase("forward"))
+                )
+                self.enter_context(model.register_forward_hook(lambda *_: _core.mark_phase("loss")))
+
+
+def profile(
+    step: Callable[[], object],
+    *,
+    mode: str = "memory",
+    host_limit: Size | None = None,
+    swap_dir: Path | None = None,
+) -> _core.Profile:
+    """Measures `step`, a function that runs one training step. It is really run, up to six times.
+
+    Args:
+        step: Takes no arguments.
+        mode: "memory"; "time" for times alone; or "swap" to hold saved tensors off the device.
+        host_limit: The most to swap out at once.
+        swap_dir: Where a CPU's swap file goes.
+    """
+    if not callable(step) or isinstance(step, nn.Module):
+        raise TypeError(
+            "profile() takes a function that runs one step, such as "
+            "`lambda: model(x).sum().backward()`."
+        )
+    install_hooks()
+    Governed._end_lingering(lambda _: True)
+    with _PhaseMarks(step) as marked:
+        return _core.profile(marked, Subject(), mode, size_text(host_limit), path_text(swap_dir))
+
+
+def plan(
+    profile: _core.Profile | Path,
+    budget: Size,
+    *,
+    strategy: str = "best",
+    host_limit: Size | None = None,
+) -> _core.Plan:
+    """Plans for a profile, or the path of one. Raises BudgetError if `budget` cannot be met.
+
+    `strategy` is "best", "msps", "recompute" or "swap".
+    """
+    if not isinstance(profile, _core.Profile):
+        profile = _core.Profile.load(path_text(profile))
+    return _core.plan(profile, size_text(budget), strategy, size_text(host_limit))

@@ -1,0 +1,313 @@
+// lowtide._core: the C++ library as the Python package needs it.
+
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <filesystem>
+#include <tuple>
+#include <utility>
+
+#include "api/access.h"
+#include "api/steps.h"
+#include "cli/cli.h"
+#include "graph/names.h"
+#include "models/model.h"
+#include "python/locator.h"
+#include "report/report.h"
+#include "report/terminal.h"
+#include "runtime/follower.h"
+
+namespace lowtide::core {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;  // NOLINT(google-build-using-namespace)
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using Path = std::filesystem::path;
+
+// A Python object that C++ may copy and drop on any thread.
+template <typename T>
+std::shared_ptr<T> Share(T object) {
+  return {new T(std::move(object)), [](T* shared) {
+            const py::gil_scoped_acquire gil;
+            delete shared;
+          }};
+}
+
+std::vector<NamedTensor> ToNamedTensors(const py::handle& tensors) {
+  std::vector<NamedTensor> named;
+  for (const py::handle item : tensors) {
+    auto [name, kind, tensor] = item.cast<std::tuple<std::string, std::string, at::Tensor>>();
+    named.push_back({std::move(name), OrThrow(ParseName<Kind>(kind)), std::move(tensor)});
+  }
+  return named;
+}
+
+// From a lowtide._subject.Subject.
+Subject ToSubject(const py::object& object) {
+  const auto shared = Share(object);
+  Subject subject;
+  subject.name = object.attr("name").cast<std::string>();
+  subject.complete = object.attr("complete").cast<bool>();
+  subject.tensors = [shared] {
+    const py::gil_scoped_acquire gil;
+    return ToNamedTensors(shared->attr("tensors")());
+  };
+  subject.locate = [shared, locator = object.attr("locator").cast<Locator*>()] {
+    const py::gil_scoped_acquire gil;
+    return locator->Locate();
+  };
+  return subject;
+}
+
+py::object ToPython(const c10::IValue& value) {
+  if (value.isTensor()) return py::cast(value.toTensor());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isString()) return py::str(value.toStringRef());
+  if (value.isNone()) return py::none();
+  if (value.isGenericDict()) {
+    py::dict dict;
+    for (const auto& item : value.toGenericDict())
+      dict[ToPython(item.key())] = ToPython(item.value());
+    return dict;
+  }
+  py::list list;
+  const c10::ArrayRef<c10::IValue> elements =
+      value.isTuple() ? value.toTupleRef().elements().asArrayRef() : value.toListRef();
+  for (const c10::IValue& element : elements) list.append(ToPython(element));
+  return value.isTuple() ? py::object(py::tuple(list)) : py::object(list);
+}
+
+// Runs Python code for the command. It raises ValueError for what is the user's to mend.
+template <typename Function>
+absl::Status Guarded(const Function& function) {
+  const py::gil_scoped_acquire gil;
+  try {
+    function();
+    return absl::OkStatus();
+  } catch (const py::error_already_set& error) {
+    return {error.matches(PyExc_ValueError) ? absl::StatusCode::kInvalidArgument
+                                            : absl::StatusCode::kUnknown,
+            py::str(error.value()).cast<std::string>()};
+  }
+}
+
+// Fronts a lowtide._models.PythonModel.
+class PythonModel final : public Model {
+ public:
+  explicit PythonModel(py::object model) : model_(Share(std::move(model))) {}
+
+  std::string Signature() const override {
+    const py::gil_scoped_acquire gil;
+    return model_->attr("signature")().cast<std::string>();
+  }
+
+  absl::StatusOr<std::vector<c10::IValue>> Bind(std::vector<c10::IValue> inputs) const override {
+    const absl::Status status = Guarded([&] { model_->attr("check")(Arguments(inputs)); });
+    if (!status.ok()) return status;
+    return inputs;
+  }
+
+  c10::IValue Forward(std::vector<c10::IValue> arguments) override {
+    c10::IValue outputs;
+    const absl::Status status = Guarded([&] {
+      outputs = model_->attr("forward")(Arguments(arguments)).cast<std::vector<at::Tensor>>();
+    });
+    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+    return outputs.toListRef().size() == 1 ? outputs.toListRef()[0] : outputs;
+  }
+
+  std::vector<NamedTensor> Tensors() const override {
+    const py::gil_scoped_acquire gil;
+    return ToNamedTensors(model_->attr("tensors")());
+  }
+
+  absl::StatusOr<std::vector<std::string>> StartTraining() override {
+    const absl::Status status = Guarded([&] { model_->attr("train")(); });
+    if (!status.ok()) return status;
+    return std::vector<std::string>();
+  }
+
+  absl::Status Save(const std::string& path) const override {
+    return Guarded([&] { model_->attr("save")(path); });
+  }
+
+  Location Locate() const override {
+    const py::gil_scoped_acquire gil;
+    return model_->attr("locator").cast<Locator&>().Locate();
+  }
+
+ private:
+  static py::list Arguments(const std::vector<c10::IValue>& values) {
+    py::list list;
+    for (const c10::IValue& value : values) list.append(ToPython(value));
+    return list;
+  }
+
+  std::shared_ptr<py::object> model_;
+};
+
+int RunCommand(const std::vector<std::string>& arguments, const py::function& open) {
+  const py::gil_scoped_release no_gil;
+  return Main(arguments, [&](const ModelSource& source) -> absl::StatusOr<std::unique_ptr<Model>> {
+    std::unique_ptr<Model> model;
+    const absl::Status status = Guarded([&] {
+      model = std::make_unique<PythonModel>(open(source.path, source.method, source.device.str()));
+    });
+    if (!status.ok()) return status;
+    return model;
+  });
+}
+
+void BindResults(py::module_& module) {
+  py::class_<lowtide::Plan>(module, "Plan", "What to swap and what to recompute, and when.")
+      .def_static(
+          "load", [](const Path& path) { return lowtide::Plan::Load(path); }, "path"_a)
+      .def(
+          "save", [](const lowtide::Plan& plan, const Path& path) { plan.Save(path); }, "path"_a)
+      .def_property_readonly("budget_bytes", &lowtide::Plan::budget_bytes)
+      .def_property_readonly("peak_bytes", &lowtide::Plan::peak_bytes)
+      .def_property_readonly("step_seconds", &lowtide::Plan::step_seconds);
+
+  using lowtide::Profile;
+  py::class_<Profile>(module, "Profile", "One measured step.")
+      .def_static(
+          "load", [](const Path& path) { return Profile::Load(path); }, "path"_a)
+      .def(
+          "save", [](const Profile& profile, const Path& path) { profile.Save(path); }, "path"_a)
+      .def_property_readonly("peak_bytes", &Profile::peak_bytes)
+      .def_property_readonly("step_seconds", &Profile::step_seconds)
+      .def("text", &Profile::Text, "plan"_a = py::none())
+      .def_property_readonly("gradient_order", &Profile::gradient_order)
+      .def("diff", &Profile::Diff, "after"_a)
+      .def(
+          "report",
+          [](const Profile& profile, const Path& path, const std::optional<lowtide::Plan>& plan) {
+            profile.Report(path, plan);
+          },
+          "path"_a, "plan"_a = py::none(), WithoutGil())
+      .def("__str__", [](const Profile& profile) { return profile.Text(); })
+      .def("__repr__",
+           [](const Profile& profile) {
+             return "<Profile of " + Headline(*Access::Data(profile)) + ">";
+           })
+      .def(
+          "_repr_html_",
+          [](const Profile& profile, const std::optional<lowtide::Plan>& plan) {
+            return OrThrow(
+                ReportHtml(*Access::Data(profile), plan ? Access::Data(*plan).get() : nullptr));
+          },
+          "plan"_a = py::none(), WithoutGil());
+
+  using Advice = lowtide::BucketAdvice;
+  py::class_<Advice>(module, "BucketAdvice", "How to merge gradients into all-reduce messages.")
+      .def_readonly("bucket_cap_mb", &Advice::bucket_cap_mb)
+      .def("__str__", [](const Advice& advice) { return advice.text; })
+      .def(py::pickle(
+          [](const Advice& advice) { return std::pair(advice.bucket_cap_mb, advice.text); },
+          [](const std::pair<int64_t, std::string>& state) {
+            return Advice{state.first, state.second};
+          }));
+  module.def("advise_buckets",
+             py::overload_cast<const Profile&, const std::string&, const std::string&>(
+                 &lowtide::AdviseBuckets));
+  module.def("advise_buckets", py::overload_cast<const Profile&, const std::map<int64_t, double>&>(
+                                   &lowtide::AdviseBuckets));
+
+  module.def("profile",
+             [](const py::function& step, const py::object& subject, const std::string& mode,
+                const std::string& host_limit, const std::string& swap_dir) {
+               const Subject converted = ToSubject(subject);
+               const py::gil_scoped_release no_gil;
+               const auto run = [&] {
+                 const py::gil_scoped_acquire gil;
+                 step();
+               };
+               return ProfileSubject(
+                   run, converted, {.mode = mode, .host_limit = host_limit, .swap_dir = swap_dir});
+             });
+  module.def(
+      "plan",
+      [](const Profile& profile, const std::string& budget, const std::string& strategy,
+         const std::string& host_limit) {
+        return lowtide::MakePlan(profile, budget, {.strategy = strategy, .host_limit = host_limit});
+      },
+      WithoutGil());
+}
+
+void BindGovernor(py::module_& module) {
+  py::class_<Locator>(module, "Locator")
+      .def(py::init())
+      .def("add_root", &Locator::AddRoot)
+      .def("take_roots", &Locator::TakeRoots)
+      .def_property_readonly("saw_checkpoint", &Locator::saw_checkpoint);
+
+  py::class_<StepStats>(module, "StepStats")
+      .def_readonly("swapped_bytes", &StepStats::swapped_bytes)
+      .def_readonly("recomputed_bytes", &StepStats::recomputed_bytes)
+      .def_readonly("unplanned_evictions", &StepStats::unplanned_evictions)
+      .def_readonly("unmatched_ops", &StepStats::unmatched_ops)
+      .def_readonly("saved_tensors", &StepStats::saved_tensors)
+      .def_readonly("saw_backward", &StepStats::saw_backward);
+
+  py::class_<GovernorOptions>(module, "Options")
+      .def(py::init([](const std::string& budget, const std::optional<lowtide::Plan>& plan,
+                       const std::string& host_limit, const std::string& swap_dir, bool strict) {
+        return ParseOptions(
+            {.budget = budget, .host_limit = host_limit, .swap_dir = swap_dir, .strict = strict},
+            plan);
+      }))
+      .def("check", [](const GovernorOptions& options, const py::object& subject) {
+        if (options.plan) OrThrow(CheckPlanIsFor(*options.plan, ToSubject(subject)));
+      });
+
+  py::class_<Governor>(module, "Governor")
+      .def(py::init([](const py::object& subject, GovernorOptions options,
+                       std::function<void(const std::string&)> warn) {
+        options.warn = std::move(warn);
+        return OrThrow(Governor::Create(ToSubject(subject), std::move(options)));
+      }))
+      .def(
+          "begin_step", [](Governor& self, int64_t size) { OrThrow(self.BeginStep(size)); },
+          WithoutGil())
+      .def(
+          "end_step", [](Governor& self) { OrThrow(self.EndStep()); }, WithoutGil())
+      .def("profile", [](Governor& self) { return Access::Wrap(self.profile()); })
+      .def(
+          "plan", [](Governor& self) { return Access::Wrap(self.plan()); }, WithoutGil())
+      .def_property_readonly("leads", &Governor::leads)
+      .def_property_readonly("measuring", &Governor::measuring)
+      .def_property_readonly("last_step", &Governor::last_step, py::return_value_policy::copy)
+      .def_property_readonly("peak_bytes", &Governor::peak_bytes);
+
+  // These act on the step that is open, whoever opened it.
+  module.def("open_step", []() -> std::optional<StepStats> {
+    Follower* follower = Follower::Open();
+    return follower != nullptr ? std::optional(follower->stats()) : std::nullopt;
+  });
+  module.def("mark_phase",
+             [](const std::string& name) { MarkPhase(OrThrow(ParseName<Phase>(name))); });
+  module.def("set_owning", [](bool owning) {
+    Follower* follower = Follower::Open();
+    return follower != nullptr && follower->SetOwning(owning);
+  });
+  module.def("barrier", [](const py::args& /*ignored*/) {
+    if (Follower* follower = Follower::Open()) follower->Barrier();
+  });
+  module.def("in_backward", [] { return CurrentBackwardPass() >= 0; });
+}
+
+}  // namespace
+}  // namespace lowtide::core
+
+PYBIND11_MODULE(_core, module) {
+  pybind11::register_exception<lowtide::BudgetError>(module, "BudgetError", PyExc_RuntimeError);
+  lowtide::core::BindResults(module);
+  lowtide::core::BindGovernor(module);
+  module.def("run_command", &lowtide::core::RunCommand);
+}
