@@ -9,8 +9,6 @@ namespace lowtide::core {
 namespace {
 
 constexpr int kCurvePoints = 12;
-// The curve is for its shape, so each of its points gets a shorter search than a plan does.
-constexpr double kCurveEffort = 0.25;
 
 // The points that no other beats in both peak and time.
 std::vector<CurvePoint> Frontier(std::vector<CurvePoint> points) {
@@ -36,14 +34,13 @@ absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
   };
   Outlook outlook;
   tell(0);
-  PlanOptions options{.budget_bytes = PeakBytes(profile) / 2, .settle = true};
+  const PlanOptions options{.budget_bytes = PeakBytes(profile) / 2, .settle = true};
   if (plan != nullptr && plan->budget_bytes == options.budget_bytes) {
     outlook.half = *plan;
   } else {
     LOWTIDE_ASSIGN_OR_RETURN(outlook.half, MakePlan(profile, options));
   }
   tell(1);
-  options.effort = kCurveEffort;
   LOWTIDE_ASSIGN_OR_RETURN(std::vector<CurvePoint> points,
                            BudgetCurve(profile, options, kCurvePoints));
   tell(2);

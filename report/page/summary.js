@@ -3,6 +3,7 @@
 const METHODS = ['keep', 'swap', 'recompute'];
 
 const figure = (text, remark) => element('p.figure', text, element('small', remark));
+const plural = (kind) => ({ temporary: 'temporaries', optimizer_state: 'optimizer state' })[kind] ?? `${kind}s`;
 const largest = (items, key) => items.filter((item) => item[key] > 0).sort((a, b) => b[key] - a[key]);
 
 function showHeader(report) {
@@ -36,7 +37,7 @@ function showHolders({ memory: { peak, kinds, holders } }) {
     return part;
   }));
   byId('holds').append(
-    figure(formatShare(shares[0].bytes, peak.bytes), `${spoken(shares[0].name)}, ${formatBytes(shares[0].bytes)}`),
+    figure(formatShare(shares[0].bytes, peak.bytes), `${plural(shares[0].name)}, ${formatBytes(shares[0].bytes)}`),
     bar,
     ...largest(holders, 'atPeak').slice(0, 3).map((module) => line(module.path, formatBytes(module.atPeak))),
   );

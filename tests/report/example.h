@@ -54,8 +54,8 @@ inline Profile ExampleProfile(int blocks = 4) {
     op.name = "aten::mm";
     op.module = module;
     op.signature = 1;
-    op.inputs = {ValueId(3 * i)};
-    if (i > 0) op.inputs.emplace_back((3 * i) - 2);
+    op.inputs = {ValueId(int64_t{3} * i)};
+    if (i > 0) op.inputs.push_back(graph[OpId(i - 1)].outputs[0]);
     op.device_seconds = 1e-3;
     op.start_bytes = (blocks + (10 * i)) * kMiB;
     op.peak_bytes = op.end_bytes = op.start_bytes + (10 * kMiB);

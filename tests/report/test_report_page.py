@@ -43,7 +43,7 @@ def test_the_first_screen_answers_three_questions(show, chain, run):
     half = run("plan", chain(), "--budget", "50%", "--json")
     cost = half["step_seconds"] / half["unplanned_step_seconds"] - 1
     expect(page.locator("#peak .figure")).to_contain_text("136 MiB")
-    expect(page.locator("#holds .figure")).to_have_text("88%activation, 120 MiB")
+    expect(page.locator("#holds .figure")).to_have_text("88%activations, 120 MiB")
     expect(page.locator("#holds .line").first).to_contain_text("net.[0-11]")
     expect(page.locator("#half .figure")).to_contain_text(f"{cost:+.1%}")
     for name in ["peak", "holds", "half", "before", "after"]:
