@@ -55,7 +55,7 @@ std::vector<Method> Methods(const Graph& graph, const Plan* plan) {
   std::vector<Method> methods(graph.values.size(), Method::kKeep);
   if (plan == nullptr) return methods;
   for (const PlannedValue& value : plan->values) {
-    methods[static_cast<size_t>(value.id.index)] = value.method;
+    if (graph[value.id].saved) methods[static_cast<size_t>(value.id.index)] = value.method;
   }
   return methods;
 }
@@ -66,7 +66,7 @@ std::vector<Choice> Choices(const Profile& profile, const Plan& plan) {
   absl::flat_hash_map<std::tuple<size_t, std::string_view, Method>, size_t> places;
   std::vector<Choice> choices;
   for (const PlannedValue& value : plan.values) {
-    if (value.method == Method::kKeep) continue;
+    if (value.method == Method::kKeep || !graph[value.id].saved) continue;
     const OpId producer = value.producer;
     const size_t module = producer ? tree.of_op[static_cast<size_t>(producer.index)] : 0;
     const std::string_view op = producer ? std::string_view(graph[producer].name) : "(input)";

@@ -16,10 +16,11 @@ namespace lowtide::core {
 // Fails with InvalidArgument unless the plan's ids and sizes are those of the profile.
 absl::Status CheckPlanIsFor(const Profile& profile, const Plan& plan);
 
-// Indexed by ValueId. With no plan, all are kept.
+// Indexed by ValueId. With no plan all are kept, and so is a value that only reruns read.
 std::vector<Method> Methods(const Graph& graph, const Plan* plan);
 
-// The outputs of one op in one module, with repeated blocks folded, that are evicted the same way.
+// The saved outputs of one op in one module, with repeated blocks folded, that are evicted the same
+// way.
 struct Choice {
   std::string module;
   std::string op;

@@ -61,7 +61,9 @@ def test_the_charts_show_the_plan_that_is_given(show, chain, run):
     expect(page.locator("#method-legend")).to_contain_text("swap")
     expect(page.locator("#method-legend")).not_to_contain_text("recompute")
     count_pixels = """(canvas, colour) => {
-        const {data} = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext('2d');
+        copy.drawImage(canvas, 0, 0);
+        const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
         const wanted = parseInt(styleOf(colour).slice(1), 16);
         const view = new DataView(data.buffer);
         return data.filter((_, i) => i % 4 === 0 && view.getUint32(i) >>> 8 === wanted).length;
