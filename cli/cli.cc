@@ -36,6 +36,7 @@ constexpr std::array kCommands = {
     Command{"report", "Show a profile as a page, a Perfetto trace, CSV or text", DefineReport},
     Command{"diff", "Show what changed between two profiles", DefineDiff},
     Command{"buckets", "List the gradient order, and advise on all-reduce buckets", DefineBuckets},
+    Command{"bench-op", "Time one convolution or linear layer", DefineBenchOp},
 };
 
 enum ExitStatus : uint8_t { kDone = 0, kFailed = 1, kWrongUsage = 2, kOverBudget = 3 };

@@ -64,6 +64,7 @@ Work DefineTrain(Flags& flags);
 Work DefineReport(Flags& flags);
 Work DefineDiff(Flags& flags);
 Work DefineBuckets(Flags& flags);
+Work DefineBenchOp(Flags& flags);
 
 }  // namespace lowtide::core
 

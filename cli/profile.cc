@@ -11,7 +11,9 @@
 #include "graph/format.h"
 #include "graph/names.h"
 #include "graph/status.h"
+#include "graph/units.h"
 #include "models/errors.h"
+#include "profiler/op_bench.h"
 #include "report/terminal.h"
 #include "report/text.h"
 
@@ -22,10 +24,12 @@ struct ProfileFlags {
   ModelFlags model;
   std::string mode = "memory";
   bool forward_only = false;
+  bool ops_alone = false;
+  std::string budget;
   std::string output;
 };
 
-void PrintJson(const Profile& profile) {
+void PrintJson(const Profile& profile, const OpBench* bench) {
   JsonObject json;
   json.Set("model", profile.model.name);
   json.Set("device", profile.device.name);
@@ -34,15 +38,35 @@ void PrintJson(const Profile& profile) {
   json.Set("step_seconds", StepSeconds(profile));
   json.Set("op_count", std::ssize(profile.graph.ops));
   json.Set("value_count", std::ssize(profile.graph.values));
+  if (bench != nullptr) {
+    JsonObject alone;
+    alone.Set("cache_hits", bench->cache().stats().hits);
+    alone.Set("cache_misses", bench->cache().stats().misses);
+    alone.Set("seconds", bench->spent_seconds());
+    json.Set("ops_alone", alone);
+  }
   json.Print();
+}
+
+std::string AloneText(const OpBench& bench) {
+  const OpCache::Stats& stats = bench.cache().stats();
+  return absl::StrCat("\nTimed ", FormatCount(stats.hits + stats.misses, "distinct op"),
+                      " alone in ", FormatSeconds(bench.spent_seconds()), "; the cache had ",
+                      FormatShare(stats.hit_rate(), 1), " of them.\n");
 }
 
 absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const ProfileMode mode, ParseName<ProfileMode>(flags.mode));
+  std::optional<BudgetSpec> budget;
+  if (!flags.budget.empty()) {
+    LOWTIDE_ASSIGN_OR_RETURN(budget, ParseBudget(flags.budget));
+  }
   LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.model.path));
   LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags.model, context));
   setup.trainer.forward_only = flags.forward_only;
   setup.profile.mode = mode;
+  OpBench bench;
+  if (flags.ops_alone) setup.profile.op_bench = &bench;
   LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
 
   const absl::StatusOr<Profile> profile = ProfileTrainer(*trainer, setup.profile);
@@ -54,10 +78,15 @@ absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
   }
   LOWTIDE_RETURN_IF_ERROR(profile.status());
   if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(SaveProfile(*profile, flags.output));
+  if (flags.ops_alone && !bench.cache().status().ok())
+    Warn(std::string(bench.cache().status().message()));
   if (context.json) {
-    PrintJson(*profile);
+    PrintJson(*profile, setup.profile.op_bench);
   } else {
-    std::cout << ProfileText(*profile);
+    std::optional<int64_t> budget_bytes;
+    if (budget) budget_bytes = budget->Resolve(PeakBytes(*profile), profile->device.capacity_bytes);
+    std::cout << ProfileText(*profile, budget_bytes);
+    if (flags.ops_alone) std::cout << AloneText(bench);
     if (!flags.output.empty()) std::cout << "\nWrote " << Printable(flags.output) << ".\n";
   }
   return absl::OkStatus();
@@ -70,6 +99,8 @@ Work DefineProfile(Flags& flags) {
   AddModelFlags(flags, &given->model);
   flags.Text("--mode", &given->mode, "time, memory, or swap for a model that does not fit");
   flags.Switch("--forward-only", &given->forward_only, "Run forward alone, without gradients");
+  flags.Switch("--ops-alone", &given->ops_alone, "Also benchmark each distinct op, with a cache");
+  flags.Text("--budget", &given->budget, "Also list the ops that run while memory is over this");
   flags.Text("-o,--output", &given->output, "Where to write the profile, as JSON");
   return [given](const Context& context) { return RunProfile(*given, context); };
 }

@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "graph/status.h"
 #include "graph/units.h"
+#include "profiler/op_bench.h"
 #include "profiler/recorder.h"
 #include "profiler/timers.h"
 #include "runtime/device.h"
@@ -66,7 +67,8 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
                       .weights_declared = subject.tensors && subject.complete};
 
   int64_t done = 0;
-  const int64_t total = options.warmup_steps + 1 + options.timed_steps;
+  const int64_t total =
+      options.warmup_steps + 1 + options.timed_steps + (options.op_bench != nullptr ? 1 : 0);
   const auto run = [&](const StepOptions& step_options) {
     if (options.progress) options.progress(done++, total);
     return Follow(step, subject, device, step_options);
@@ -95,6 +97,12 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
     PhaseTimer timer(device);
     LOWTIDE_RETURN_IF_ERROR(run({.observer = &timer, .phases_only = true}));
     profile.steps.push_back(timer.Finish());
+  }
+  if (options.op_bench != nullptr) {
+    options.op_bench->Start(device);
+    guarded.observer = options.op_bench;
+    LOWTIDE_RETURN_IF_ERROR(run(guarded));
+    options.op_bench->Fill(profile.graph);
   }
   if (options.mode == ProfileMode::kTime) KeepOnlyTimes(profile.graph);
   if (options.progress) options.progress(total, total);

@@ -14,6 +14,8 @@
 
 namespace lowtide::core {
 
+class OpBench;
+
 struct ProfileOptions {
   ProfileMode mode = ProfileMode::kMemory;
   // In memory mode, evict on demand to stay under this. By default, under what the device allows.
@@ -24,6 +26,8 @@ struct ProfileOptions {
   std::optional<int64_t> host_limit_bytes = std::nullopt;
   std::string swap_dir = {};
   std::function<void(int64_t done, int64_t total)> progress = nullptr;
+  // If given, it watches one more step, and fills in Op::alone_seconds.
+  OpBench* op_bench = nullptr;
 };
 
 // Every call of `step` really happens: a caller that wants no trace of them restores its own state.
