@@ -23,14 +23,16 @@ bool StartsWithOneOf(std::string_view name, Names prefixes) {
 OpTraits::Role RoleOf(const c10::OperatorHandle& op, std::string_view name) {
   using Role = OpTraits::Role;
   const c10::FunctionSchema& schema = op.schema();
-  // These alias their input with nothing in their schemas to say so.
-  if (IsOneOf(name, {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}))
-    return Role::kView;
   if (!schema.name().starts_with("aten::")) return Role::kForeign;
   if (op.hasTag(at::Tag::inplace_view) && !name.starts_with("resize")) return Role::kRestride;
+  if (schema.is_mutable()) return Role::kKernel;
+  // These alias their input with nothing in their schemas to say so.
+  if (IsOneOf(name, {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})) {
+    return Role::kView;
+  }
   const bool aliases = std::ranges::any_of(
       schema.returns(), [](const c10::Argument& result) { return result.alias_info() != nullptr; });
-  return aliases && !schema.is_mutable() ? Role::kView : Role::kKernel;
+  return aliases ? Role::kView : Role::kKernel;
 }
 
 OpTraits::Growth GrowthOf(std::string_view name) {
