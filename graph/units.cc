@@ -72,7 +72,7 @@ absl::StatusOr<Quantity> ParseQuantity(std::string_view text, const std::string&
   const std::string whole = number.substr(0, mark);
   const std::string fraction = mark == std::string::npos ? "" : number.substr(mark + 1);
   const std::optional<std::string> digits = Ungroup(whole);
-  if (!digits ||
+  if (!digits || number.find('x') != std::string::npos ||
       !absl::SimpleAtod(fraction.empty() ? *digits : *digits + "." + fraction, &quantity.number)) {
     return Refuse(text, "is not a size", advice);
   }
