@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
+
 namespace lowtide::core {
 namespace {
 
@@ -32,7 +34,8 @@ Editor::Editor(const Step& step, Means means) : layout_(step), means_(means) {
 bool Editor::Allows(ValueId value, Tactic tactic) const {
   const StepValue& facts = step().values[value];
   if (tactic == Tactic::kKeep) return true;
-  if (tactic == Tactic::kRecompute) return means_.recompute && facts.recomputable;
+  if (tactic == Tactic::kRecompute || tactic == Tactic::kReplay)
+    return means_.recompute && facts.recomputable;
   return facts.swappable && facts.bytes <= means_.host_limit_bytes &&
          (tactic == Tactic::kSwap || step().asynchronous);
 }
@@ -52,10 +55,8 @@ void Editor::Put(ValueId value, Slot slot, std::optional<Eviction> eviction) {
     if (!gap.contains(other.slot)) evictions.push_back(other);
   }
   if (eviction) {
-    // If a new rerun splits the gap, the first gap's eviction should still span the turn from
-    // forward to backward, and a later gap's should still serve the need that it was made for.
-    const bool first = gap.begin == step().values[value].busy.front().end;
-    eviction->slot = first ? gap.begin : gap.end - 1;
+    // If a new rerun splits the gap, the value stays away until then, and is kept from there on.
+    eviction->slot = gap.begin;
     evictions.push_back(*eviction);
   }
   layout_.Set(value, std::move(evictions));
@@ -109,6 +110,9 @@ bool Editor::Make(const Move& move, absl::FunctionRef<bool()> more) {
     Keep(move, more);
   } else if (move.tactic == Tactic::kRecompute) {
     Recompute(move, gap, more);
+  } else if (move.tactic == Tactic::kReplay) {
+    if (!Replay(move.value, gap)) return false;
+    more();
   } else {
     Eviction swap{.method = Method::kSwap};
     if (move.tactic == Tactic::kHiddenSwap) {
@@ -136,8 +140,8 @@ void Editor::Keep(const Move& move, absl::FunctionRef<bool()> more) {
   if (!more() || !back) return;
   const size_t before = layout_.Checkpoint();
   for (const ValueId other : step().ops[step().values[move.value].producer].outputs) {
-    const Slot slot = ActionSlot(back) - 1;
-    if (TacticAt(other, slot) == Tactic::kRecompute) Put(other, slot, std::nullopt);
+    if (const Absence* shared = layout_.RecomputedAt(other, back))
+      Put(other, shared->gap.begin, std::nullopt);
   }
   layout_.Settle();
   if (layout_.Checkpoint() > before) more();
@@ -162,7 +166,8 @@ void Editor::Recompute(const Move& move, Range gap, absl::FunctionRef<bool()> mo
     for (const ValueId other : op.outputs) {
       if (other != source.value && Allows(other, Tactic::kRecompute) &&
           8 * step().values[other].bytes >= step().values[source.value].bytes &&
-          TacticAt(other, source.slot) == Tactic::kKeep) {
+          TacticAt(other, source.slot) == Tactic::kKeep &&
+          layout_.GapAt(other, source.slot).begin < source.slot) {
         Put(other, source.slot, Eviction{});
       }
     }
@@ -182,6 +187,54 @@ void Editor::Recompute(const Move& move, Range gap, absl::FunctionRef<bool()> mo
       open.push_back({static_cast<double>(facts.bytes) / price, input, before});
     }
   }
+}
+
+void Editor::Append(ValueId value, const Eviction& eviction) {
+  Evictions evictions;
+  for (const Eviction& other : layout_.evictions(value)) {
+    if (other.slot != eviction.slot) evictions.push_back(other);
+  }
+  evictions.push_back(eviction);
+  layout_.Set(value, std::move(evictions));
+}
+
+// Arranges for `source` to be read at `at` without staying any longer. Returns whether that takes a
+// rerun.
+bool Editor::ReplaySource(ValueId source, OpId at) {
+  const Absence* absence = layout_.AbsenceAt(source, ActionSlot(at));
+  if (absence == nullptr) {
+    const Slot end = layout_.LifeEnd(source);
+    if (end > ActionSlot(at) || !Allows(source, Tactic::kRecompute)) return false;
+    Append(source, {.slot = end});
+    return end < ActionSlot(at);
+  }
+  if (absence->back == at || !absence->away.contains(ActionSlot(at))) return false;
+  Append(source, {.slot = OpSlot(at), .method = absence->method});
+  return absence->method == Method::kRecompute;
+}
+
+bool Editor::Replay(ValueId value, Range gap) {
+  const OpId at = layout_.NeededAt(value, gap);
+  if (!at) return false;
+  Put(value, gap.begin, Eviction{});
+  absl::flat_hash_set<ValueId> seen = {value};
+  for (std::vector<ValueId> open = {value}; !open.empty(); ++work_) {
+    const StepOp& op = step().ops[step().values[open.back()].producer];
+    open.pop_back();
+    for (const ValueId input : op.inputs) {
+      if (seen.insert(input).second && ReplaySource(input, at)) open.push_back(input);
+    }
+    // Its other outputs should wait for the rerun that they had.
+    for (const ValueId output : op.outputs) {
+      const Absence* absence = layout_.AbsenceAt(output, ActionSlot(at));
+      if (absence != nullptr && absence->method == Method::kRecompute && !seen.contains(output) &&
+          absence->back == OpAt(absence->gap.end)) {
+        Append(output, {.slot = absence->gap.begin, .alone = true});
+      }
+    }
+  }
+  layout_.Settle();
+  return true;
 }
 
 void Editor::Load(const Choices& choices) {

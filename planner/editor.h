@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_PLANNER_EDITOR_H_
 #define LOWTIDE_PLANNER_EDITOR_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -22,7 +23,15 @@ struct Means {
   int64_t host_limit_bytes = 0;  // With 0 it cannot swap.
 };
 
-enum class Tactic : uint8_t { kKeep, kRecompute, kHiddenSwap, kSwap };
+enum class Tactic : uint8_t {
+  kKeep,
+  kRecompute,  // Sources that are away come back early for it, and stay.
+  kReplay,     // Sources that are away are recomputed once more for it, and dropped again.
+  kHiddenSwap,
+  kSwap,  // Priced as if compute waited for both copies.
+};
+inline constexpr std::array kTactics = {Tactic::kKeep, Tactic::kRecompute, Tactic::kReplay,
+                                        Tactic::kHiddenSwap, Tactic::kSwap};
 
 // Treats one gap of one value in another way.
 struct Move {
@@ -68,6 +77,9 @@ class Editor {
 
  private:
   void Recompute(const Move& move, Range gap, absl::FunctionRef<bool()> more);
+  bool Replay(ValueId value, Range gap);
+  bool ReplaySource(ValueId source, OpId at);
+  void Append(ValueId value, const Eviction& eviction);
   void Keep(const Move& move, absl::FunctionRef<bool()> more);
   void Book(ValueId value, const Booking& booking);
 

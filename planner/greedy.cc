@@ -1,8 +1,7 @@
 #include "planner/greedy.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
+#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -10,8 +9,6 @@
 namespace lowtide::core {
 namespace {
 
-constexpr std::array kTactics = {Tactic::kKeep, Tactic::kHiddenSwap, Tactic::kRecompute,
-                                 Tactic::kSwap};
 constexpr double kNoSeconds = 1e-9;
 
 struct Candidate {
@@ -29,7 +26,8 @@ struct Candidate {
 // The least time that a move can add, were the value kept now.
 double LeastPrice(const Step& step, const Move& move) {
   const StepValue& value = step.values[move.value];
-  if (move.tactic == Tactic::kRecompute) return step.ops[value.producer].rerun_price;
+  if (move.tactic == Tactic::kRecompute || move.tactic == Tactic::kReplay)
+    return step.ops[value.producer].rerun_price;
   if (move.tactic == Tactic::kKeep) return 0;
   const double share = move.tactic == Tactic::kHiddenSwap ? kCopyInterference : 1;
   return (value.out_seconds + value.in_seconds) * share * step.device_weight +
@@ -44,6 +42,11 @@ class Fitter {
       : editor_(editor), layout_(editor.layout()), limit_bytes_(limit_bytes) {}
 
   int64_t over_bytes() const { return layout_.device().peak() - limit_bytes_; }
+
+  // Replays are slow to score and of use only at tight limits, so they wait until the other moves
+  // run
+  // out, or a swap stalls the step.
+  bool Tighten() { return !std::exchange(tight_, true); }
 
   // Picks until the estimates are out of date. Returns whether it found any move.
   bool Round(std::span<const ValueId> scope, int64_t deadline) {
@@ -76,6 +79,7 @@ class Fitter {
       editor_.Commit(candidate.move, stages);
       excess_ = layout_.device().Above(limit_bytes_);
       picked = true;
+      if (candidate.move.tactic == Tactic::kSwap && editor_.step().asynchronous) Tighten();
       if (first_score == 0 && !free) first_score = std::min(score, candidate.hope);
     }
     return picked;
@@ -110,12 +114,13 @@ class Fitter {
       if (now == Tactic::kSwap) continue;
       // Keeping a value helps where its rerun, or the reruns that this brings forward, are in the
       // way.
-      const double share =
-          ShareOver({gap.begin, now == Tactic::kRecompute ? step.slots() : gap.end + 1});
+      const double share = ShareOver(
+          {ActionSlot(OpAt(gap.begin)), now == Tactic::kRecompute ? step.slots() : gap.end + 1});
       if (share == 0) continue;
       for (const Tactic tactic : kTactics) {
         if (tactic == now || !editor_.Allows(value, tactic)) continue;
         if (tactic == Tactic::kKeep && now != Tactic::kRecompute) continue;
+        if (tactic == Tactic::kReplay && (!tight_ || now == Tactic::kRecompute)) continue;
         const Move move{value, gap.begin, tactic};
         double helped = share;
         if (tactic == Tactic::kHiddenSwap) {
@@ -169,6 +174,7 @@ class Fitter {
   Editor& editor_;
   Layout& layout_;
   int64_t limit_bytes_;
+  bool tight_ = false;
   Excess excess_;
   std::vector<Candidate> heap_;
   absl::flat_hash_map<int64_t, double> luck_;  // A move's last score, as a share of its hope.
@@ -207,6 +213,7 @@ void ProposeSavings(Editor& editor, ValueId value, int64_t limit_bytes,
     const Tactic now = editor.TacticAt(value, absence.gap.begin);
     for (const Tactic tactic : kTactics) {
       const Move move{value, absence.gap.begin, tactic};
+      if (tactic == Tactic::kReplay && now != Tactic::kSwap) continue;
       if (tactic == now || !editor.Allows(value, tactic)) continue;
       if (now != Tactic::kRecompute &&
           LeastPrice(step, move) >= LeastPrice(step, {value, move.slot, now})) {
@@ -224,7 +231,8 @@ void ProposeSavings(Editor& editor, ValueId value, int64_t limit_bytes,
 bool Fit(Editor& editor, std::span<const ValueId> scope, int64_t limit_bytes, int64_t deadline) {
   Fitter fitter(editor, limit_bytes);
   while (fitter.over_bytes() > 0) {
-    if (editor.work() >= deadline || !fitter.Round(scope, deadline)) return false;
+    if (editor.work() >= deadline) return false;
+    if (!fitter.Round(scope, deadline) && !fitter.Tighten()) return false;
   }
   return true;
 }

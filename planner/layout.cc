@@ -83,6 +83,13 @@ const Absence* Layout::AbsenceAt(ValueId value, Slot slot) const {
   return nullptr;
 }
 
+const Absence* Layout::RecomputedAt(ValueId value, OpId op) const {
+  for (const Absence& absence : absences(value)) {
+    if (absence.back == op && absence.method == Method::kRecompute) return &absence;
+  }
+  return nullptr;
+}
+
 Range Layout::GapAt(ValueId value, Slot slot) const {
   const StepValue& facts = step_.values[value];
   const auto& reads = values_[value].reads;
@@ -94,7 +101,7 @@ Range Layout::GapAt(ValueId value, Slot slot) const {
   if (read != reads.begin()) gap.begin = std::max(gap.begin, OpSlot((read - 1)->at));
   if (read != reads.end()) gap.end = ActionSlot(read->at);
   if (busy != facts.busy.end()) gap.end = std::min(gap.end, busy->begin);
-  return gap.contains(slot) && OpAt(gap.begin) < OpAt(gap.end) ? gap : Range{};
+  return gap.contains(slot) ? gap : Range{};
 }
 
 absl::InlinedVector<Range, 2> Layout::Gaps(ValueId value) const {
@@ -111,10 +118,13 @@ absl::InlinedVector<Range, 2> Layout::Gaps(ValueId value) const {
 }
 
 OpId Layout::NeededAt(ValueId value, Range gap) const {
+  return gap.end < LifeEnd(value) ? OpAt(gap.end) : OpId();
+}
+
+Slot Layout::LifeEnd(ValueId value) const {
   const auto& reads = values_[value].reads;
-  const OpId end = OpAt(gap.end);
-  return end < step_.values[value].freed || (!reads.empty() && end <= reads.back().at) ? end
-                                                                                       : OpId();
+  return std::max(ActionSlot(step_.values[value].freed),
+                  reads.empty() ? 0 : OpSlot(reads.back().at));
 }
 
 void Layout::Touch(ValueId value) {
@@ -149,7 +159,8 @@ Absences Layout::FindAbsences(ValueId value, size_t output, Requests& requests) 
       }
       if (absence.away.empty()) continue;
     } else if (absence.back && eviction.method == Method::kRecompute) {
-      const OpId at(std::max(absence.back.index - eviction.lead, OpAt(gap.begin).index + 1));
+      const OpId early(std::max(absence.back.index - eviction.lead, OpAt(gap.begin).index + 1));
+      const OpId at = std::min(early, absence.back);
       requests.push_back({at, output, found.size(), eviction.alone});
     }
     found.push_back(absence);
@@ -313,9 +324,7 @@ Layout::Burst Layout::Walk(OpId at, std::vector<Action>* actions) const {
         reused = old;
         cloned_bytes -= facts.bytes;
       }
-      const Absence* absence = AbsenceAt(output, ActionSlot(at) - 1);
-      if (absence == nullptr || absence->method != Method::kRecompute || absence->back != at)
-        continue;
+      if (RecomputedAt(output, at) == nullptr) continue;
       made_bytes += facts.bytes;
       ++steps;
       if (actions != nullptr) actions->push_back({at, Verb::kRecompute, output});

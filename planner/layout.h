@@ -79,16 +79,20 @@ class Layout {
   const Evictions& evictions(ValueId value) const { return values_[value].evictions; }
   const Absences& absences(ValueId value) const { return values_[value].footprint.absences; }
   const Absence* AbsenceAt(ValueId value, Slot slot) const;
+  const Absence* RecomputedAt(ValueId value, OpId op) const;
   bool held(ValueId value) const { return values_[value].footprint.held; }
   // Recomputed only for the reruns before one op, so that it needs neither kHold nor kDrop.
   bool fleeting(ValueId value) const { return values_[value].footprint.fleeting; }
   Choices choices() const;
 
-  // Empty if the value is needed at `slot`, or if no op runs in the gap.
+  // Empty if the value is needed at `slot`.
   Range GapAt(ValueId value, Slot slot) const;
   absl::InlinedVector<Range, 2> Gaps(ValueId value) const;
   // The op before which the value is needed at the end of `gap`; none if its life just ends.
   OpId NeededAt(ValueId value, Range gap) const;
+
+  // The slot from which neither the program nor a rerun needs the value.
+  Slot LifeEnd(ValueId value) const;
 
   // Appends the reruns before `op`, with the prefetches, releases and drops between them.
   void AppendReruns(OpId op, std::vector<Action>& actions) const { Walk(op, &actions); }

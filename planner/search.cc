@@ -176,7 +176,7 @@ class Search {
     const auto gaps = layout.Gaps(value);
     if (gaps.empty()) return false;
     const Range gap = gaps[Below(gaps.size())];
-    const auto tactic = static_cast<Tactic>(Below(4));
+    const auto tactic = kTactics[Below(kTactics.size())];
     if (!editor_.Allows(value, tactic)) return false;
     if (tactic != editor_.TacticAt(value, gap.begin)) {
       editor_.Commit({value, gap.begin, tactic}, 1 + Below(3));

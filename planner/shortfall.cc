@@ -108,10 +108,12 @@ std::vector<std::string> Remedies(const Profile& profile, const Step& step, cons
   const bool lower_exists =
       FloorBytes(step, {.host_limit_bytes = step.peak_bytes}) < plan.peak_bytes;
   if (lower_exists) {
-    if (options.strategy == Strategy::kRecompute || options.strategy == Strategy::kSwap) {
+    if ((options.strategy == Strategy::kRecompute && host_limit > 0) ||
+        options.strategy == Strategy::kSwap) {
       remedies.emplace_back("use the strategy best");
     }
-    if (options.strategy != Strategy::kRecompute && host_limit < step.peak_bytes) {
+    if (host_limit == 0 ||
+        (options.strategy != Strategy::kRecompute && host_limit < step.peak_bytes)) {
       remedies.push_back(absl::StrCat("raise the host limit from ", FormatBytes(host_limit)));
     }
   }

@@ -93,7 +93,7 @@ void MergeBusyRanges(StepValue& value) {
   std::ranges::sort(value.busy, {}, &Range::begin);
   size_t last = 0;
   for (const Range range : value.busy) {
-    if (range.begin <= value.busy[last].end + 1) {
+    if (range.begin <= value.busy[last].end) {
       value.busy[last].end = std::max(value.busy[last].end, range.end);
     } else {
       value.busy[++last] = range;

@@ -69,7 +69,7 @@ struct StepValue {
   OpId overwriter;  // The op that turns it into the next version.
   ValueId overwrites;
   OpId freed;
-  // Where the program has it, in order and apart. The first range starts at its producer.
+  // Where the program has it, in order. The first range starts at its producer.
   absl::InlinedVector<Range, 2> busy;
   double out_seconds = 0;
   double in_seconds = 0;

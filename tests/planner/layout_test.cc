@@ -28,7 +28,7 @@ void MoveAtRandom(Editor& editor, std::mt19937& random) {
                Eviction{.alone = random() % 2 == 0, .lead = static_cast<int>(random() % 4)});
     layout.Settle();
   } else {
-    editor.Commit({value, slot, static_cast<Tactic>(random() % 4)},
+    editor.Commit({value, slot, kTactics[random() % kTactics.size()]},
                   1 + static_cast<int>(random() % 3));
   }
   if (!editor.valid()) layout.RollBack(checkpoint);
