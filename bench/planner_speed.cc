@@ -26,7 +26,7 @@ double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
 int64_t MostResidentBytes() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * kKiB;  // NOLINT(cppcoreguidelines-pro-type-union-access)
+  return usage.ru_maxrss * kKiB;
 }
 
 // Prints one row. Returns whether there was a plan within `most_seconds`.
@@ -73,7 +73,7 @@ bool CompareStrategies(const std::string& path) {
     return false;
   }
   bool planned = true;
-  for (const int percent : {90, 50, 30}) {
+  for (const int percent : {90, 50, 30, 20}) {
     for (const Strategy strategy : {Strategy::kBest, Strategy::kMsps, Strategy::kRecompute}) {
       planned =
           Measure(path.substr(path.rfind('/') + 1), *profile, percent, strategy, 1e9) && planned;

@@ -127,7 +127,8 @@ bool Editor::Make(const Move& move, absl::FunctionRef<bool()> more) {
 }
 
 void Editor::Commit(const Move& move, int stages) {
-  if (!Make(move, [&stages] { return --stages > 0; }) || move.tactic != Tactic::kHiddenSwap) return;
+  const bool made = Make(move, [&stages] { return --stages > 0; });
+  if (!made || move.tactic != Tactic::kHiddenSwap) return;
   Book(move.value, layout_.evictions(move.value).back().booking);
   ever_booked_.push_back(move.value);
 }

@@ -1,6 +1,7 @@
 #include "planner/link.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace lowtide::core {
 namespace {
@@ -19,9 +20,10 @@ double LinkCalendar::FirstFit(double time, double seconds) const {
 }
 
 double LinkCalendar::LastFit(double time, double seconds) const {
-  auto next = std::ranges::lower_bound(booked_, time, {}, &Stretch::begin);
-  while (next != booked_.begin() && (--next)->end - kTouchSeconds > time - seconds) {
-    time = next->begin;
+  auto last =
+      std::make_reverse_iterator(std::ranges::lower_bound(booked_, time, {}, &Stretch::begin));
+  for (; last != booked_.rend() && last->end - kTouchSeconds > time - seconds; ++last) {
+    time = last->begin;
   }
   return time - seconds;
 }

@@ -194,7 +194,7 @@ class Search {
   int64_t limit_bytes_;
   Editor editor_;
   Outcome best_;
-  std::mt19937 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): plans must repeat.
+  std::mt19937 random_{1};  // Seeded, so that plans repeat.
 };
 
 }  // namespace

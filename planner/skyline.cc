@@ -63,7 +63,6 @@ Excess Skyline::Above(int64_t limit, Range range) const {
   return excess;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the tree.
 void Skyline::Measure(size_t node, Range covered, int64_t limit, Range range,
                       Excess& excess) const {
   const Node& here = nodes_[node];

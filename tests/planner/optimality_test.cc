@@ -64,7 +64,6 @@ TEST(Optimality, IsWithinOnePercentOfEveryPossiblePlanOnACpu) {
 
 // Tries every method on every gap that an op runs in. A value's gaps depend only on later values,
 // so those go first.
-// NOLINTNEXTLINE(misc-no-recursion)
 double Exhaust(Editor& editor, size_t values_left, size_t gaps_done, int64_t limit_bytes) {
   Layout& layout = editor.layout();
   if (values_left == 0) {
