@@ -82,17 +82,15 @@ void PrintMeasurements(const Listing& listing) {
                Right("time"), Right("new"), Right("peak"), Right("after"), Right("last use")});
   for (size_t i = 0; i < listing.nodes.size(); ++i) {
     const ListedNode& node = listing.nodes[i];
-    if (node.runs == 0) continue;
-    const bool timed = node.seconds > 0;  // A branch or loop has its time in its nodes.
-    table.Add({std::to_string(i), Indent(node) + node.kind, node.module, node.shapes,
-               node.runs > 1 ? std::to_string(node.runs) : "",
-               timed ? FormatSeconds(node.seconds) : "",
+    if (!node.gives_tensors) continue;
+    table.Add({std::to_string(i), node.kind, node.module, node.shapes,
+               node.runs > 1 ? std::to_string(node.runs) : "", FormatSeconds(node.seconds),
                node.output_bytes > 0 ? FormatBytes(node.output_bytes) : "",
-               timed ? FormatBytes(node.peak_bytes) : "", FormatBytes(node.active_bytes),
+               FormatBytes(node.peak_bytes), FormatBytes(node.active_bytes),
                node.last_use ? std::to_string(*node.last_use) : ""});
   }
-  std::cout << "\nNodes, each run alone and without gradients\n"
-            << table.Text() << "\nTogether they take " << FormatSeconds(Seconds(listing))
+  std::cout << "\nNodes that give tensors, each run alone and without gradients\n"
+            << table.Text() << "\nAll nodes together take " << FormatSeconds(Seconds(listing))
             << ", with a peak of " << FormatBytes(PeakBytes(listing)) << ".\n";
 }
 

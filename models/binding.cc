@@ -153,12 +153,12 @@ absl::StatusOr<std::vector<IValue>> Bind(const c10::FunctionSchema& method, Queu
     }
     if (!value && !given) value = argument.default_value();
     if (!value) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("`", argument.name(), "` ",
-                       given ? absl::StrCat("takes ", argument.type()->annotation_str(), ", not ",
-                                            Describe(*given))
-                             : "has no input",
-                       ". Give --input ", HowToWrite(argument.type()), "."));
+      return absl::InvalidArgumentError(absl::StrCat(
+          "`", argument.name(), "` ",
+          given ? absl::StrCat("takes ", argument.type()->annotation_str(), ", not ",
+                               given->isTensor() ? "the tensor " : "", Describe(*given))
+                : "has no input",
+          ". Give --input ", HowToWrite(argument.type()), "."));
     }
     bound.push_back(*std::move(value));
   }

@@ -129,7 +129,7 @@ class SourceLine {
     if (settled_) return;
     const jit::SourceRange range = serialized.findSourceRangeThatGenerated().value_or(serialized);
     const auto place = range.file_line_col();
-    if (!place) return;
+    if (!place || std::get<0>(*place).empty()) return;
     const std::string& file = std::get<0>(*place);
     Offer(file, std::to_string(std::get<1>(*place)));
     // A traced node's text is the Python stack, in lines of "file(line): function".

@@ -22,6 +22,7 @@ struct ListedNode {
 
   // The rest is measured. Time adds up over the runs of a loop, and memory is the highest.
   int64_t runs = 0;
+  bool gives_tensors = false;
   std::string shapes;  // "8x512:int64"
   double seconds = 0;
   int64_t output_bytes = 0;  // Newly allocated, so 0 for a view.

@@ -61,6 +61,7 @@ class Lister {
     const IValue constant = jit::toIValue(value).value_or(IValue());
     if (!TensorsIn(constant).empty()) return absl::StrCat("<", Describe(constant), ">");
     if (constant.isString()) return absl::StrCat("\"", constant.toStringRef(), "\"");
+    if (constant.isDouble()) return absl::StrCat(constant.toDouble());
     std::ostringstream text;
     text << constant;
     return text.str();
@@ -254,6 +255,7 @@ class Runner {
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       row->output_bytes = std::max(row->output_bytes, AllocatedBytes(device_) - before);
       row->peak_bytes = std::max(row->peak_bytes, AllocatorPeakBytes(device_));
+      row->gives_tensors = !TensorsIn(c10::ivalue::Tuple::create(stack)).empty();
       row->shapes = absl::StrJoin(stack, ", ", [](std::string* out, const IValue& value) {
         absl::StrAppend(out, Describe(value));
       });

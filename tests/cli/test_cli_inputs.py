@@ -1,0 +1,169 @@
+"""Every form of SPEC reaches the model as the value that it names."""
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor, nn
+
+
+class Show(nn.Module):
+    """What TorchScript prints goes to stderr."""
+
+    def forward(self, x: Tensor):
+        real = x.double()
+        print(x.shape, x.stride(), x.dtype, float(real.min()), float(real.max()))
+        return x
+
+    @torch.jit.export
+    def content(self, x: Tensor):
+        values: list[float] = x.double().flatten().tolist()
+        print(x.shape, values)
+        return x
+
+    @torch.jit.export
+    def plain(self, n: int, f: float, b: bool, s: str, ns: list[int], o: Tensor | None, k: int = 9):
+        print(n, f, b, s, ns, o is None, k)
+        return torch.zeros(1)
+
+    @torch.jit.export
+    def nested(self, x: Tensor, pair: tuple[Tensor, Tensor] | None, rest: list[Tensor]):
+        print(x.shape, [0] if pair is None else pair[1].shape, [each.shape for each in rest])
+        return x
+
+    @torch.jit.export
+    def named(self, ids: Tensor, mask: Tensor | None = None, types: Tensor | None = None):
+        print(ids.shape, mask is None, types is None)
+        return ids
+
+    @torch.jit.export
+    def table(self, batch: dict[str, Tensor]):
+        print(batch["ids"].shape, len(batch))
+        return batch["ids"]
+
+
+@pytest.fixture
+def seen(lowtide, save):
+    model = save(Show())
+
+    def seen(*specs, method="forward"):
+        done = lowtide("graph", model, "--input", *specs, "--method", method)
+        return done.stderr.splitlines()[0]
+
+    return seen
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["2x3x4", "2,3,4", "[2,3,4]", "(2, 3, 4,)", "2X3X4", "2\u00d73\u00d74", " 2 * 3 * 4:F32"],
+)
+def test_shapes_as_people_write_them(seen, spec):
+    assert seen(spec).startswith("[2, 3, 4] [12, 4, 1] 6 ")
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("999:int64:5..8", "[999] [1] 4 5. 7."),
+        ("999:-2..2:torch.int32", "[999] [1] 3 -2. 1."),
+        ("999:bool", "[999] [1] 11 0. 1."),
+        ("2x2:long:1..1", "[2, 2] [2, 1] 4 1. 1."),
+        ("():bf16:0.5..0.5", "[] [] 15 0.5 0.5"),
+        ("2x3x4x5:channels_last:0..0", "[2, 3, 4, 5] [60, 1, 15, 3] 6 0. 0."),
+    ],
+)
+def test_types_ranges_and_layout(seen, spec, expected):
+    assert seen(spec) == expected
+
+
+def test_a_float_range_is_filled(seen):
+    low, high = map(float, seen("9999:-3..-1").split()[-2:])
+    assert -3 <= low < -2.9
+    assert -1.1 < high < -1
+
+
+def test_plain_arguments_and_defaults(seen):
+    specs = ["int:-16000", "float:0.5", "bool:True", "str:A b:c", "int:2,3", "None"]
+    assert seen(*specs, method="plain") == "-16000 0.5 True A b:c [2, 3] True 9"
+    specs = ["int:1", "int:2", "bool:false", "str:", "int:7", "3", "int:4"]
+    assert seen(*specs, method="plain") == "1 2. False  [7] False 4"
+
+
+def test_tuples_and_lists_take_inputs_in_a_row(seen):
+    assert seen("1", "2", "3", "4", "5", method="nested") == "[1] [3] [[4], [5]]"
+    assert seen("1", "none", "4", method="nested") == "[1] [0] [[4]]"
+
+
+def test_a_file_may_hold_several_arguments(seen, tensors):
+    one, two, three = torch.zeros(1), torch.zeros(2), torch.zeros(3)
+    assert seen(tensors((one, (two, three), [two])), method="nested") == "[1] [3] [[2]]"
+    assert seen(tensors([two, one]), method="named") == "[2] False True"
+    batch = tensors({"types": one, "ids": two})
+    assert seen(batch, method="named") == "[2] True False"
+    assert seen(batch, method="table") == "[2] 2"
+
+
+@pytest.mark.parametrize("form", ["slice", "npy", "fortran"])
+def test_a_files_tensor_arrives_unchanged(seen, tensors, tmp_path, form):
+    values = torch.arange(12).reshape(4, 3)[2:]
+    path = tensors(values, "my batch.pt")
+    if form != "slice":
+        path = tmp_path / "batch.npy"
+        np.save(path, np.asarray(values, order="F" if form == "fortran" else "C"))
+    assert seen(path, method="content") == "[2, 3] [6., 7., 8., 9., 10., 11.]"
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("32x", "no such file"),
+        ("missing/batch.pt", "no such file"),
+        ("0x3", "1 or more"),
+        ("2x3:float99", "float32"),
+        ("2x3:int64:9..1", "the lower first"),
+        ("2x3:int64:0..1", "leaves out its upper end"),
+        ("2x3:uint8:0..300", "does not fit uint8"),
+        ("2x3:int64:0..2.5", "whole numbers"),
+        ("2x3:channels_last", "four or five"),
+        ("9999999999x9999999999x9999999999", "larger than the device"),
+        ("x".join(["1"] * 65), "at most 64"),
+        ("int:1.5", "int:16000"),
+        ("float:0,5", "with a point"),
+        ("bool:maybe", "bool:true"),
+    ],
+)
+def test_a_wrong_spec_says_how_to_write_it(lowtide, save, spec, words):
+    assert words in lowtide.error("graph", save(nn.Identity()), "--input", spec)
+
+
+def test_unusable_files_and_folders_are_named(lowtide, save, tensors, tmp_path):
+    model = save(nn.Linear(2, 2))
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "table.csv").write_text("1,2\n")
+    np.save(tmp_path / "words.npy", np.array(["a"]))
+    np.save(tmp_path / "short.npy", np.zeros(100))
+    (tmp_path / "short.npy").write_bytes((tmp_path / "short.npy").read_bytes()[:-1])
+    deep = torch.zeros(2)
+    for _ in range(210):
+        deep = (deep,)
+    for path, words in [
+        (tmp_path / "empty", "has no .pt"),
+        (tmp_path / "table.csv", "not a file of tensors"),
+        (tmp_path / "words.npy", "astype"),
+        (tmp_path / "short.npy", "truncated"),
+        (tensors([1, 2], "numbers.pt"), "holds no tensor"),
+        (tensors(deep, "deep.pt"), "nested more than 200"),
+    ]:
+        message = lowtide.error("graph", model, "--input", path)
+        assert str(path) in message
+        assert words in message
+
+
+def test_a_damaged_or_missing_batch_stops_training_before_it_starts(
+    lowtide, save, tensors, tmp_path
+):
+    for name in ("x/1.pt", "x/2.pt", "x/3.pt", "y/1.pt", "y/2.pt"):
+        tensors(torch.zeros(2), name)
+    train = ["train", save(nn.Linear(2, 2)), "--budget", "1GiB", "--input", tmp_path / "x"]
+    assert "3 batches and another has 2" in lowtide.error(*train, "--target", tmp_path / "y")
+    (tmp_path / "x/3.pt").write_bytes(b"")
+    assert "3.pt is empty" in lowtide.error(*train)
