@@ -12,7 +12,7 @@ For each model it reports, against plain PyTorch in the same process:
     capped    PyTorch capped to a third of the peak: `profile --mode swap` and `train --budget auto`
 
 Timed runs have the device to themselves. The last two are not timed, and run side by side.
-Results go to results.json in the output folder, beside the profiles and plans.
+Results go to MODEL-results.json in the output folder, beside the profiles and plans.
 """
 
 import argparse
@@ -34,20 +34,29 @@ ROOT = Path(__file__).resolve().parents[1]
 GIB = 2**30
 PARTS = ["half", "follow", "default", "bits", "capped"]
 Result = dict[str, Any]
+Process = subprocess.Popen[str]
 
 
-def run_json(command: list[str], environment: dict[str, str] | None = None) -> Result:
-    """The command's JSON, with `error` added if it failed. One failure spares the other runs."""
-    start = time.monotonic()
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | (environment or {}), check=False
-    )
-    result: Result = json.loads(done.stdout) if done.stdout.startswith("{") else {}
-    result["wall_seconds"] = time.monotonic() - start
-    if done.returncode != 0:
-        result["error"] = f"exit {done.returncode}: {done.stderr.strip()[-600:]}"
-    elif done.stderr:
-        result["warnings"] = done.stderr.strip()[-600:]
+def start(command: list[str], environment: dict[str, str] | None = None) -> Process:
+    pipe = subprocess.PIPE
+    env = os.environ | (environment or {})
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=env)
+
+
+def finish(process: Process, timeout: float) -> Result:
+    """The process's JSON, with `error` added if it failed. One failure spares the other runs."""
+    began = time.monotonic()
+    try:
+        output, errors = process.communicate("go\n", timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        output, errors = "", process.communicate()[1] + f"stopped after {timeout} s"
+    result: Result = json.loads(output) if output.startswith("{") else {}
+    result["wall_seconds"] = time.monotonic() - began
+    if process.returncode != 0:
+        result["error"] = f"exit {process.returncode}: {errors.strip()[-600:]}"
+    elif errors:
+        result["warnings"] = errors.strip()[-600:]
     return result
 
 
@@ -60,8 +69,9 @@ def time_default_executor(name: str, size: str, device: str, path: str) -> Resul
     warnings.simplefilter("ignore")
     example = EXAMPLES[size][name]
     model = torch.jit.load(path, map_location=device)
-    batch = example.make_batch(device)
     optimizer = torch.optim.SGD(model.parameters())
+    input()  # Until here it has only loaded, beside other runs. Now the device is its own.
+    batch = example.make_batch(device)
     gpu = device != "cpu"
     seconds = []
     # The executor profiles, rewrites and compiles forward and backward during its first calls.
@@ -69,13 +79,13 @@ def time_default_executor(name: str, size: str, device: str, path: str) -> Resul
     for step in range(warmup + timed):
         if gpu and step == warmup:
             torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
+        began = time.perf_counter()
         optimizer.zero_grad()
         example.loss(model, *batch).backward()
         optimizer.step()
         if gpu:
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.perf_counter() - began)
     result: Result = {"step_seconds": statistics.median(seconds[warmup:])}
     if gpu:
         result["peak_bytes"] = torch.cuda.max_memory_allocated()
@@ -125,10 +135,11 @@ class Benchmark:
 
     def record(self, label: str, result: Result) -> None:
         self.results[label] = result
+        Path(self.file("results")).write_text(json.dumps(self.results, indent=2) + "\n")
         print(f"{self.name:9} {label:15} {summary(result)}", flush=True)
 
     def lowtide(self, *words: str, environment: dict[str, str] | None = None) -> Result:
-        return run_json([self.args.command, *words, "--json"], environment)
+        return finish(start([self.args.command, *words, "--json"], environment), self.args.timeout)
 
     def file(self, kind: str) -> str:
         return str(self.args.output / f"{self.name}-{kind}.json")
@@ -140,6 +151,9 @@ class Benchmark:
 
     def profile(self) -> None:
         self.record("profile", self.lowtide("profile", *self.model, "-o", self.file("profile")))
+
+    def peak_bytes(self) -> int:
+        return int(self.results["profile"].get("peak_bytes", 0))
 
     def timed(self, label: str, budget: str) -> None:
         plan = self.file(f"plan-{label}")
@@ -154,17 +168,17 @@ class Benchmark:
             del result["error"], result["identical"]
         self.record(label, result)
 
-    def default(self) -> None:
+    def start_default(self) -> Process:
         script = [sys.executable, __file__, self.name, "--default-executor", self.model[0]]
         script += ["--size", self.args.size, "--device", self.args.device]
-        self.record("default", run_json(script))
+        return start(script)
 
     def bits(self) -> None:
         flags = ["--budget", "50%", "--steps", "3", "--verify", "--deterministic"]
         self.record("bits", self.lowtide("train", *self.model, *flags))
 
     def capped(self, command: str) -> None:
-        cap = self.results["profile"]["peak_bytes"] // 3
+        cap = self.peak_bytes() // 3
         # PyTorch has no cap for a CPU, so there the budget stands in for one.
         environment, budget = {}, str(cap)
         if self.args.device != "cpu":
@@ -183,16 +197,19 @@ def measure(benchmarks: list[Benchmark], args: argparse.Namespace, folder: str) 
     # Runs that are not timed share a GPU. On a CPU they would only slow each other down.
     with ThreadPoolExecutor(1 if args.device == "cpu" else 4) as pool:
         list(pool.map(lambda each: each.export(folder), benchmarks))
+        waiting = {
+            each.name: each.start_default() for each in benchmarks if "default" in args.parts
+        }
         for each in benchmarks:
             each.profile()
-        benchmarks = [each for each in benchmarks if "error" not in each.results["profile"]]
-        for each in benchmarks:
             if "half" in args.parts:
                 each.timed("half", "50%")
             if "follow" in args.parts:
-                each.timed("follow", str(2 * each.results["profile"]["peak_bytes"]))
-            if "default" in args.parts:
-                each.default()
+                each.timed("follow", str(2 * each.peak_bytes()))
+        for each in benchmarks:
+            if each.name in waiting:
+                each.record("default", finish(waiting[each.name], args.timeout))
+        benchmarks = [each for each in benchmarks if each.peak_bytes()]
         if "bits" in args.parts:
             list(pool.map(Benchmark.bits, benchmarks))
         if "capped" in args.parts:
@@ -211,6 +228,7 @@ def main() -> int:
     parser.add_argument("--device", help="by default cuda at full size, and otherwise cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--steps", type=int, default=7, help="in a timed run; two are warm-up")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for each run")
     parser.add_argument("--command", default=os.environ.get("LOWTIDE_COMMAND", "lowtide"))
     parser.add_argument("--default-executor", metavar="FILE", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -224,14 +242,10 @@ def main() -> int:
 
     args.output.mkdir(parents=True, exist_ok=True)
     benchmarks = [Benchmark(name, args) for name in args.models]
-    start = time.monotonic()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(benchmarks, args, folder)
-    finally:
-        results = {each.name: each.results for each in benchmarks}
-        (args.output / "results.json").write_text(json.dumps(results, indent=2) + "\n")
-    print(f"Took {time.monotonic() - start:.0f} s. Results are in {args.output}.")
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        measure(benchmarks, args, folder)
+    print(f"Took {time.monotonic() - began:.0f} s. Results are in {args.output}.")
     return int(any("error" in result for each in benchmarks for result in each.results.values()))
 
 

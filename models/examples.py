@@ -198,7 +198,7 @@ EXAMPLES: dict[str, dict[str, Example]] = {
     # Activations dominate, and a step takes about a tenth of a second on one CPU core.
     "small": {
         "resnet50": Example(
-            partial(resnet50, stem=8, classes=10), Data((16, 3, 64, 64)), Data((16,), 10)
+            partial(resnet50, stem=8, classes=10), Data((32, 3, 64, 64)), Data((32,), 10)
         ),
         "swin": Example(
             partial(swin, 16, [2, 4], [2, 4], 4, dropout=0.1, num_classes=10),

@@ -164,7 +164,8 @@ class TorchScriptModel : public Model {
   // so this is asked only after a failure.
   std::string DeviceAdvice(const std::string& reason) const {
     const std::string lower = absl::AsciiStrToLower(reason);
-    if (!absl::StrContains(lower, "device") && !absl::StrContains(lower, "cuda")) return "";
+    const auto says = [&](const char* word) { return absl::StrContains(lower, word); };
+    if (!says("device") && !says("cuda") && !says("gpu")) return "";
     std::string advice;
     AnyNode(*graph_->block(), [&](jit::Node& node) {
       const std::optional<c10::Device> fixed = FixedDevice(node);

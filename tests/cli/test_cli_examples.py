@@ -1,17 +1,17 @@
 """The six example models train inside their budgets with unchanged results."""
 
 import functools
+import importlib
 import json
 import math
-import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-EXAMPLES = runpy.run_path(str(Path(__file__).parents[2] / "models/examples.py"))["EXAMPLES"][
-    "small"
-]
+sys.path.insert(0, str(Path(__file__).parents[2]))
+EXAMPLES = importlib.import_module("models.examples").EXAMPLES["small"]
 
 
 @pytest.fixture(scope="module")
