@@ -236,7 +236,7 @@ Choices PeakProblem::ToChoices(const Solution& solution) const {
   return choices;
 }
 
-double LowerBoundSeconds(const Step& step, int64_t budget_bytes, int64_t host_limit_bytes) {
+double LowerBoundSeconds(const Step& step, int64_t budget_bytes, Means means) {
   if (budget_bytes >= step.peak_bytes) return step.seconds;
   // On a GPU, added work may fill time in which the device waited for the host.
   double busy_seconds = step.seconds;
@@ -244,7 +244,7 @@ double LowerBoundSeconds(const Step& step, int64_t budget_bytes, int64_t host_li
     busy_seconds = 0;
     for (const StepOp& op : step.ops) busy_seconds += op.device_seconds;
   }
-  PeakProblem problem(step, {.host_limit_bytes = host_limit_bytes}, PeakProblem::Purpose::kBound);
+  PeakProblem problem(step, means, PeakProblem::Purpose::kBound);
   return std::max(step.seconds, busy_seconds + problem.Enclose(budget_bytes).bound_seconds);
 }
 

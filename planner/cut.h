@@ -78,8 +78,8 @@ class PeakProblem {
   int64_t work_ = 0;
 };
 
-// No plan that stays inside the budget and the host limit is faster.
-double LowerBoundSeconds(const Step& step, int64_t budget_bytes, int64_t host_limit_bytes);
+// No plan that stays inside the budget by these means is faster.
+double LowerBoundSeconds(const Step& step, int64_t budget_bytes, Means means);
 
 }  // namespace lowtide::core
 

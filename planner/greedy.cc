@@ -45,10 +45,10 @@ class Fitter {
 
   // Replays are slow to score and of use only at tight limits, so they wait until the other moves
   // run
-  // out, or a swap stalls the step.
+  // out, or a swap would stall the step.
   bool Tighten() { return !std::exchange(tight_, true); }
 
-  // Picks until the estimates are out of date. Returns whether it found any move.
+  // Picks until the estimates are out of date. Returns whether another round may help.
   bool Round(std::span<const ValueId> scope, int64_t deadline) {
     constexpr double kCloseEnough = 0.9;
     constexpr int kDrift = 4;
@@ -76,10 +76,11 @@ class Fitter {
         std::push_heap(heap_.begin(), heap_.end());
         continue;
       }
+      if (candidate.move.tactic == Tactic::kSwap && editor_.step().asynchronous && Tighten())
+        return true;
       editor_.Commit(candidate.move, stages);
       excess_ = layout_.device().Above(limit_bytes_);
       picked = true;
-      if (candidate.move.tactic == Tactic::kSwap && editor_.step().asynchronous) Tighten();
       if (first_score == 0 && !free) first_score = std::min(score, candidate.hope);
     }
     return picked;

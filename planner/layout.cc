@@ -90,6 +90,11 @@ const Absence* Layout::RecomputedAt(ValueId value, OpId op) const {
   return nullptr;
 }
 
+bool Layout::AwaitsRerun(ValueId value, OpId op) const {
+  const Absence* absence = AbsenceAt(value, ActionSlot(op));
+  return absence != nullptr && absence->method == Method::kRecompute && absence->back > op;
+}
+
 Range Layout::GapAt(ValueId value, Slot slot) const {
   const StepValue& facts = step_.values[value];
   const auto& reads = values_[value].reads;
@@ -130,7 +135,7 @@ Slot Layout::LifeEnd(ValueId value) const {
 void Layout::Touch(ValueId value) {
   const OpId producer = step_.values[value].producer;
   if (!producer) {
-    UpdateValue(value, {});
+    UpdateValue(value, {}, /*rerun_once=*/false);
   } else if (!std::exchange(ops_[producer].queued, true)) {
     queue_.push_back(producer);
     std::ranges::push_heap(queue_);
@@ -188,7 +193,12 @@ void Layout::UpdateOp(OpId op) {
     absence.back = reruns.back();
     absence.away.end = OpSlot(absence.back);
   }
-  for (size_t i = 0; i < outputs.size(); ++i) UpdateValue(outputs[i], std::move(found[i]));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    UpdateValue(outputs[i], std::move(found[i]), reruns.size() == 1);
+  }
+  if (outputs.size() > 1) {
+    for (const OpId at : reruns) MarkStale(at);
+  }
 
   OpList& old = ops_[op].rerun_at;
   if (reruns == old) return;
@@ -211,7 +221,7 @@ void Layout::SetRerun(OpId op, OpId at, bool wanted) {
   }
 }
 
-void Layout::UpdateValue(ValueId value, Absences absences) {
+void Layout::UpdateValue(ValueId value, Absences absences, bool rerun_once) {
   const StepValue& facts = step_.values[value];
   ValueState& state = values_[value];
   Footprint next;
@@ -219,7 +229,7 @@ void Layout::UpdateValue(ValueId value, Absences absences) {
   if (!state.reads.empty()) {
     const OpId last = next.last_read = state.reads.back().at;
     const bool once = state.reads.front().at == last;
-    next.fleeting = !facts.saved && once && !next.absences.empty() &&
+    next.fleeting = !facts.saved && once && rerun_once && !next.absences.empty() &&
                     next.absences[0].method == Method::kRecompute && next.absences[0].back == last;
     next.held = facts.producer && !next.fleeting && (!facts.saved || !once || last >= facts.freed);
     const bool overwritten = facts.overwriter && facts.overwriter < last;
@@ -316,6 +326,7 @@ Layout::Burst Layout::Walk(OpId at, std::vector<Action>* actions) const {
     int64_t made_bytes = 0;
     int64_t cloned_bytes = op.overwritten_bytes;
     int steps = 0;
+    ValueList untimely;
     for (const ValueId output : op.outputs) {
       const StepValue& facts = step_.values[output];
       if (const ValueId old = facts.overwrites; old && !reused && step_.values[old].producer &&
@@ -324,8 +335,14 @@ Layout::Burst Layout::Walk(OpId at, std::vector<Action>* actions) const {
         reused = old;
         cloned_bytes -= facts.bytes;
       }
-      if (RecomputedAt(output, at) == nullptr) continue;
-      made_bytes += facts.bytes;
+      if (RecomputedAt(output, at) != nullptr) {
+        made_bytes += facts.bytes;
+      } else if (AwaitsRerun(output, at)) {
+        untimely.push_back(output);
+        ++steps;
+      } else {
+        continue;
+      }
       ++steps;
       if (actions != nullptr) actions->push_back({at, Verb::kRecompute, output});
     }
@@ -337,6 +354,10 @@ Layout::Burst Layout::Walk(OpId at, std::vector<Action>* actions) const {
     for (const ValueId input : op.inputs) {
       if (input != reused) bytes -= LetGo(read, input, actions);
       if ((held(input) || fleeting(input)) && values_[input].reads.back() == read) ++steps;
+    }
+    // A rerun brings back every output that awaits one, wanted or not.
+    for (const ValueId output : untimely) {
+      if (actions != nullptr) actions->push_back({at, Verb::kDrop, output});
     }
     burst.seconds += op.rerun_price + step_.CloneSeconds(cloned_bytes) * step_.device_weight +
                      steps * kActionSeconds * step_.host_weight;

@@ -32,7 +32,7 @@ struct Booking {
 struct Eviction {
   Slot slot = 0;  // Names the gap, which may grow or shrink as other evictions come and go.
   Method method = Method::kRecompute;
-  bool alone = false;  // It does not come back with an earlier rerun for another output.
+  bool alone = false;  // It is dropped again after an earlier rerun for another output.
   int32_t lead = 0;    // It is recomputed this many ops before it is needed.
   Booking booking{};   // Empty for a swap that compute waits for.
 
@@ -147,7 +147,8 @@ class Layout {
   void UpdateOp(OpId op);
   Absences FindAbsences(ValueId value, size_t output, Requests& requests) const;
   void SetRerun(OpId op, OpId at, bool wanted);
-  void UpdateValue(ValueId value, Absences absences);
+  void UpdateValue(ValueId value, Absences absences, bool rerun_once);
+  bool AwaitsRerun(ValueId value, OpId op) const;
   double Price(ValueId value, const Footprint& footprint) const;
   void Count(ValueId value, int sign);
   Burst Walk(OpId at, std::vector<Action>* actions) const;

@@ -231,8 +231,9 @@ absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options
   plan.peak_bytes = outcome.cost.peak_bytes;
   plan.step_seconds = outcome.cost.step_seconds;
   plan.host_bytes = outcome.cost.host_bytes;
-  plan.lower_bound_seconds = LowerBoundSeconds(
-      step, std::max(options.budget_bytes, plan.peak_bytes), planner.host_limit_bytes());
+  plan.lower_bound_seconds =
+      LowerBoundSeconds(step, std::max(options.budget_bytes, plan.peak_bytes),
+                        {.host_limit_bytes = planner.host_limit_bytes()});
   plan.unplanned_peak_bytes = step.peak_bytes;
   plan.unplanned_step_seconds = step.seconds;
   plan.start_bytes = step.ops.front().start_bytes;

@@ -15,10 +15,23 @@ namespace {
 // The work that a search gets at an effort of 1; a unit is about 0.2 microseconds.
 constexpr int64_t kBaseWork = 100'000;
 constexpr int64_t kWorkPerOp = 200;
+// A search stops once it is within this share of the step from the lower bound.
+constexpr double kNegligibleGap = 0.001;
 
 int64_t Allowance(const Step& step, double effort) {
   return static_cast<int64_t>(effort *
                               static_cast<double>(kBaseWork + kWorkPerOp * std::ssize(step.ops)));
+}
+
+// Where the bound leaves much to gain, a short step gets more work: up to that of a long one.
+double Persistence(const Step& step, double gap_seconds) {
+  constexpr double kLongStepOps = 5000;
+  constexpr double kMostTimes = 12;
+  constexpr double kNotableGap = 0.005;
+  const auto work = [](double ops) { return kBaseWork + kWorkPerOp * ops; };
+  const auto ops = static_cast<double>(step.ops.size());
+  const double most = work(std::min(kMostTimes * ops, std::max(ops, kLongStepOps))) / work(ops);
+  return gap_seconds > 0 ? std::clamp(gap_seconds / step.seconds / kNotableGap, 1.0, most) : 1;
 }
 
 class Search {
@@ -52,8 +65,8 @@ class Search {
     Offer();
   }
 
-  // Tries the most promising cut, and further ones until `deadline`.
-  void StartFromCuts(int64_t allowance, int64_t deadline) {
+  // Tries the most promising cut, and further ones while `more` says so.
+  void StartFromCuts(int64_t allowance, absl::FunctionRef<bool()> more) {
     if (!means_.recompute) return;
     PeakProblem problem(step_, means_, PeakProblem::Purpose::kStart);
     for (const int segments : RankSplits(problem)) {
@@ -62,7 +75,7 @@ class Search {
       const PeakProblem::Bracket bracket = problem.Enclose(limit_bytes_);
       editor_.Charge(problem.work() - before);
       StartFrom(problem.ToChoices(problem.Blend(bracket, limit_bytes_)), allowance);
-      if (work() >= deadline) break;
+      if (!more()) break;
     }
   }
 
@@ -146,13 +159,35 @@ class Search {
   // The standard distributions differ between libraries.
   int Below(size_t count) { return static_cast<int>(random_() % count); }
 
+  // The place of a random evictable value. Half the time it is the dearest of several, since
+  // there is most to gain around those.
+  int PickCentre() {
+    constexpr int kRivals = 16;
+    const std::span<const ValueId> all = editor_.evictable();
+    std::pair<double, int> dearest = {0, Below(all.size())};
+    for (int rivals = Below(2) * kRivals; rivals > 0; --rivals) {
+      const int place = Below(all.size());
+      const StepValue& value = step_.values[all[place]];
+      double seconds = 0;
+      for (const Absence& absence : editor_.layout().absences(all[place])) {
+        if (absence.method == Method::kRecompute) {
+          seconds += step_.ops[value.producer].device_seconds;
+        } else if (!absence.hidden) {
+          seconds += value.out_seconds + value.in_seconds;
+        }
+      }
+      if (seconds > dearest.first) dearest = {seconds, place};
+    }
+    return dearest.second;
+  }
+
   // Makes a few random moves near one another. Returns the values that may make up for them.
   std::vector<ValueId> Disturb() {
     constexpr int kNear = 16;
     constexpr int kFar = 24;
     const std::span<const ValueId> all = editor_.evictable();
     const int size = static_cast<int>(all.size());
-    const int first = std::clamp(Below(size) - kNear / 2, 0, std::max(size - kNear, 0));
+    const int first = std::clamp(PickCentre() - kNear / 2, 0, std::max(size - kNear, 0));
     const std::span<const ValueId> near = all.subspan(first, std::min(kNear, size));
     std::vector<ValueId> scope(near.begin(), near.end());
     for (int i = 0; i < kFar; ++i) scope.push_back(all[Below(size)]);
@@ -213,14 +248,24 @@ Outcome SearchByMsps(const Step& step, Means means, int64_t limit_bytes) {
 Outcome SearchFastest(const Step& step, Means means, int64_t limit_bytes, double effort,
                       std::span<const Outcome> seeds) {
   Search search(step, means, limit_bytes);
-  const int64_t deadline = Allowance(step, effort);
+
   // A start that is cut short is wasted, so a low effort makes for fewer starts, not shorter ones.
   const int64_t allowance = Allowance(step, std::max(effort, 1.0) / 2);
   for (const Outcome& seed : seeds) search.Adopt(seed);
-  search.StartFromCuts(allowance, deadline / 2);
-  if (!search.fits() || search.work() < deadline / 2) search.StartFrom({}, allowance);
-  if (!seeds.empty()) search.StartFrom(Choices(search.best().choices), allowance);
-  search.Improve(deadline);
+  const double bound_seconds = LowerBoundSeconds(step, limit_bytes, means);
+  const auto gap_seconds = [&] {
+    return search.fits() ? search.best().cost.step_seconds - bound_seconds : step.seconds;
+  };
+  const auto deadline = [&] { return Allowance(step, effort * Persistence(step, gap_seconds())); };
+  const auto worthwhile = [&] {
+    return gap_seconds() > kNegligibleGap * step.seconds / std::max(effort, 1.0);
+  };
+  const auto early = [&] { return worthwhile() && search.work() < deadline() / 2; };
+
+  search.StartFromCuts(allowance, early);
+  if (!search.fits() || early()) search.StartFrom({}, allowance);
+  if (!seeds.empty() && worthwhile()) search.StartFrom(Choices(search.best().choices), allowance);
+  if (worthwhile()) search.Improve(deadline());
   return std::move(search.best());
 }
 
@@ -236,7 +281,7 @@ Outcome SearchLowest(const Step& step, Means means, double effort) {
         to_floor ? missed_bytes : missed_bytes + (lowest.cost.peak_bytes - missed_bytes) / 3;
     Search search(step, means, limit_bytes);
     if (tries > 0) search.FitFrom(lowest.choices, allowance);
-    if (!search.fits()) search.StartFromCuts(allowance, 0);
+    if (!search.fits()) search.StartFromCuts(allowance, [] { return false; });
     if (!search.fits() && tries == 0) search.FitFrom({}, allowance);
     if (!search.fits()) search.Improve(search.work() + kBaseWork / 10);
     if (!search.fits()) missed_bytes = limit_bytes;

@@ -208,6 +208,7 @@ class Validator {
       if (now_ >= Freed(id)) recomputed_.insert(id);
       Recount(id);
     }
+    for (const ValueId id : op.outputs) Require(!armed_.contains(id), id, "is left out of a rerun");
   }
 
   const Graph& graph_;
