@@ -30,6 +30,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[1]
 GIB = 2**30
 PARTS = ["half", "follow", "default", "bits", "capped"]
@@ -61,8 +63,6 @@ def finish(process: Process, timeout: float) -> Result:
 
 
 def time_default_executor(name: str, size: str, device: str, path: str) -> Result:
-    import torch
-
     sys.path.insert(0, str(ROOT))
     from models.examples import EXAMPLES
 
@@ -182,8 +182,8 @@ class Benchmark:
         # PyTorch has no cap for a CPU, so there the budget stands in for one.
         environment, budget = {}, str(cap)
         if self.args.device != "cpu":
-            device = json.loads(Path(self.file("profile")).read_text())["device"]
-            setting = f"per_process_memory_fraction:{cap / device['capacity_bytes']:.5f}"
+            total = torch.cuda.get_device_properties(self.args.device).total_memory
+            setting = f"per_process_memory_fraction:{cap / total:.5f}"
             environment, budget = {"PYTORCH_CUDA_ALLOC_CONF": setting}, "auto"
         flags = {
             "profile": ["--mode", "swap", "-o", self.file("profile-swap")],

@@ -8,6 +8,7 @@ model to Python code.
 """
 
 import argparse
+import os
 import shlex
 import warnings
 from collections.abc import Callable
@@ -256,6 +257,8 @@ def main() -> None:
     if unknown := [name for name in args.names if name not in names]:
         parser.error(f"there is no example {unknown[0]!r}; choose from {', '.join(names)}")
 
+    # The tracer reads every property of a module, and one of them complains.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     args.output.mkdir(parents=True, exist_ok=True)
     for name in args.names or names:
         example = EXAMPLES[args.size][name]
