@@ -59,7 +59,12 @@ def visit(page: Page, path: Path) -> dict[str, float]:
         "sort by time": page.get_by_role("button", name="time", exact=True).click,
         "search": lambda: page.get_by_role("searchbox").fill("backward"),
     }
-    return {name: seconds_until_drawn(page, action) for name, action in actions.items()}
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+    seconds = {name: seconds_until_drawn(page, action) for name, action in actions.items()}
+    # Unlike the others, this does not grow with the machine's load.
+    metrics = {m["name"]: m["value"] for m in devtools.send("Performance.getMetrics")["metrics"]}
+    return seconds | {"the page's CPU time for all of these": metrics["ThreadTime"]}
 
 
 def main() -> int:

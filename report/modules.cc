@@ -1,6 +1,7 @@
 #include "report/modules.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -197,6 +198,19 @@ ModuleTree RollUpFolded(const Graph& graph) {
   }
   for (size_t& module : tree.of_op) module = folded[module];
   return std::move(builder).Finish(std::move(tree.of_op));
+}
+
+std::vector<Holder> PeakHolders(const ModuleTree& tree) {
+  const int64_t most_bytes = tree.modules[0].total.peak_bytes / 5 * 2;
+  const auto is_split = [&](size_t i) { return tree.modules[i].total.peak_bytes > most_bytes; };
+  std::vector<Holder> holders;
+  for (size_t i = 0; i < tree.modules.size(); ++i) {
+    const Module& module = tree.modules[i];
+    const int64_t bytes = (is_split(i) ? module.own : module.total).peak_bytes;
+    if (is_split(module.parent) && bytes > 0) holders.push_back({i, bytes});
+  }
+  std::ranges::stable_sort(holders, std::greater(), &Holder::bytes);
+  return holders;
 }
 
 }  // namespace lowtide::core

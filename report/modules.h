@@ -53,6 +53,15 @@ ModuleTree RollUp(const Graph& graph);
 // The same, with numbered siblings that run the same ops made one: "encoder.layer.[0-23].output".
 ModuleTree RollUpFolded(const Graph& graph);
 
+struct Holder {
+  size_t module = 0;
+  int64_t bytes = 0;
+};
+
+// The values at the peak, split among modules, largest first. A module stands for all that is below
+// it unless it has so much that naming it would say little; then only its own values count for it.
+std::vector<Holder> PeakHolders(const ModuleTree& tree);
+
 }  // namespace lowtide::core
 
 #endif  // LOWTIDE_REPORT_MODULES_H_

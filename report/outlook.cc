@@ -8,7 +8,11 @@
 namespace lowtide::core {
 namespace {
 
-constexpr int kCurvePoints = 12;
+// A point takes time in proportion to the ops, so a long step gets a coarser curve.
+int CurvePoints(const Graph& graph) {
+  constexpr int64_t kOpsOverAllPoints = 120'000;
+  return static_cast<int>(std::clamp<int64_t>(kOpsOverAllPoints / std::ssize(graph.ops), 4, 12));
+}
 
 // The points that no other beats in both peak and time.
 std::vector<CurvePoint> Frontier(std::vector<CurvePoint> points) {
@@ -42,7 +46,7 @@ absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
   }
   tell(1);
   LOWTIDE_ASSIGN_OR_RETURN(std::vector<CurvePoint> points,
-                           BudgetCurve(profile, options, kCurvePoints));
+                           BudgetCurve(profile, options, CurvePoints(profile.graph)));
   tell(2);
   points.push_back({outlook.half.peak_bytes, outlook.half.step_seconds});
   if (plan != nullptr) points.push_back({plan->peak_bytes, plan->step_seconds});

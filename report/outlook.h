@@ -20,7 +20,7 @@ struct Outlook {
   std::vector<CurvePoint> curve;
 };
 
-// `plan` may be null.
+// The profile must have ops. `plan` may be null.
 absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
                                   const ReportProgress& progress);
 

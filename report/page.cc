@@ -142,7 +142,9 @@ absl::Status AddMemory(const Profile& profile, const Plan* plan, const ReportPro
                        Json& data) {
   LOWTIDE_ASSIGN_OR_RETURN(const Outlook outlook, LookAhead(profile, plan, progress));
   const Plan& shown = plan != nullptr ? *plan : outlook.half;
-  LOWTIDE_ASSIGN_OR_RETURN(const Course before, LayOut(profile, nullptr));
+  // Both are simulated, because the simulator scales op times to the measured step.
+  const Plan keep_all;
+  LOWTIDE_ASSIGN_OR_RETURN(const Course before, LayOut(profile, &keep_all));
   LOWTIDE_ASSIGN_OR_RETURN(const Course after, LayOut(profile, &shown));
   Json& memory = data["memory"] = {{"peak", PeakData(profile.graph)},
                                    {"half", CostData(outlook.half)},
@@ -152,14 +154,18 @@ absl::Status AddMemory(const Profile& profile, const Plan* plan, const ReportPro
                                    {"choices", ChoiceData(profile, shown)},
                                    {"lifetimes", LifetimeData(profile, shown)},
                                    {"curve", Rows({"peak", "seconds"})},
-                                   {"holders", Rows({"path", "atPeak", "held"})}};
+                                   {"holders", Rows({"path", "bytes"})},
+                                   {"held", Rows({"path", "bytes"})}};
   for (size_t kind = 0; kind <= kWorkspace; ++kind) memory["kinds"].push_back(KindName(kind));
   for (const CurvePoint& point : outlook.curve)
     memory["curve"].push_back({point.peak_bytes, point.step_seconds});
-  for (const Module& module : RollUpFolded(profile.graph).modules) {
-    if (module.own.peak_bytes == 0) continue;
-    memory["holders"].push_back(
-        {ModuleLabel(module.path), module.own.peak_bytes, module.own.held_bytes});
+  const ModuleTree tree = RollUpFolded(profile.graph);
+  for (const Holder& holder : PeakHolders(tree)) {
+    memory["holders"].push_back({ModuleLabel(tree.modules[holder.module].path), holder.bytes});
+  }
+  for (const Module& module : tree.modules) {
+    if (module.own.held_bytes == 0) continue;
+    memory["held"].push_back({ModuleLabel(module.path), module.own.held_bytes});
   }
   return absl::OkStatus();
 }

@@ -153,7 +153,8 @@ function plotLifetimes(report) {
       const top = graph.toDomYCoord(floors[i + 1]);
       const height = graph.toDomYCoord(floors[i]) - top;
       const add = (path, span) => {
-        const [left, right] = times(span).map((at) => graph.toDomXCoord(at));
+        const left = graph.toDomXCoord(after.moments[span[0]]);
+        const right = graph.toDomXCoord(after.moments[span[1]]);
         path.rect(left, top, Math.max(right - left, 1), height > 4 ? height - 1 : height);
       };
       const { pale, solid } = paths.get(value.method);
@@ -163,7 +164,7 @@ function plotLifetimes(report) {
     context.save();
     for (const [method, { pale, solid }] of paths) {
       context.fillStyle = styleOf(method);
-      context.globalAlpha = 0.2;
+      context.globalAlpha = 0.28;
       context.fill(pale);
       context.globalAlpha = 1;
       context.fill(solid);

@@ -8,7 +8,7 @@ const highest = (numbers) => numbers.reduce((most, number) => Math.max(most, num
 function records([names, ...rows]) {
   return rows.map((row) => {
     const record = {};
-    names.forEach((name, i) => { record[name] = row[i]; });
+    for (let i = 0; i < names.length; ++i) record[names[i]] = row[i];
     return record;
   });
 }

@@ -6,16 +6,17 @@ const STACKING = [
 ];
 
 function unpackCourse({ momentsNs, phases, changes }) {
+  const totals = new Float64Array(changes[0].length);
   const bytes = changes.map((steps) => {
-    let level = 0;
-    return steps.map((step) => (level += step));
+    const levels = new Float64Array(steps.length);
+    for (let op = 0, level = 0; op < steps.length; ++op) {
+      level += steps[op];
+      levels[op] = level;
+      totals[op] += level;
+    }
+    return levels;
   });
-  return {
-    moments: momentsNs.map((ns) => ns / 1e9),
-    phases: records(phases),
-    bytes,
-    totals: bytes[0].map((_, op) => sum(bytes.map((levels) => levels[op]))),
-  };
+  return { moments: momentsNs.map((ns) => ns / 1e9), phases: records(phases), bytes, totals };
 }
 
 function unpackMemory(memory) {
@@ -34,6 +35,7 @@ function unpackMemory(memory) {
     lifetimes: records(memory.lifetimes),
     curve: records(memory.curve),
     holders: records(memory.holders),
+    held: records(memory.held),
   };
 }
 

@@ -4,7 +4,7 @@ const METHODS = ['keep', 'swap', 'recompute'];
 
 const figure = (text, remark) => element('p.figure', text, element('small', remark));
 const plural = (kind) => ({ temporary: 'temporaries', optimizer_state: 'optimizer state' })[kind] ?? `${kind}s`;
-const largest = (items, key) => items.filter((item) => item[key] > 0).sort((a, b) => b[key] - a[key]);
+const largestFirst = (items) => items.filter((item) => item.bytes > 0).sort((a, b) => b.bytes - a.bytes);
 
 function showHeader(report) {
   const name = report.model || 'A training step';
@@ -28,7 +28,7 @@ function showPeak({ memory: { peak }, ops, capacity }) {
 }
 
 function showHolders({ memory: { peak, kinds, holders } }) {
-  const shares = largest(kinds.map(({ name, index }) => ({ name, bytes: peak.byKind[index] })), 'bytes');
+  const shares = largestFirst(kinds.map(({ name, index }) => ({ name, bytes: peak.byKind[index] })));
   const bar = element('div.shares', ...shares.map(({ name, bytes }) => {
     const part = element('span');
     part.style.flex = String(bytes / peak.bytes);
@@ -39,7 +39,7 @@ function showHolders({ memory: { peak, kinds, holders } }) {
   byId('holds').append(
     figure(formatShare(shares[0].bytes, peak.bytes), `${plural(shares[0].name)}, ${formatBytes(shares[0].bytes)}`),
     bar,
-    ...largest(holders, 'atPeak').slice(0, 3).map((module) => line(module.path, formatBytes(module.atPeak))),
+    ...holders.slice(0, 3).map((module) => line(module.path, formatBytes(module.bytes))),
   );
 }
 
@@ -73,11 +73,11 @@ function showCaptions({ memory: { peak, plan, kinds, lifetimes } }) {
   }
 }
 
-function showHeld({ memory: { holders } }) {
-  const held = largest(holders, 'held');
+function showHeld({ memory }) {
+  const held = largestFirst(memory.held);
   byId('held-hint').textContent =
-    `${formatBytes(sum(held.map((module) => module.held)))} beside weights and gradients, which no plan can evict there.`;
-  const columns = [textColumn('module', 'path', flexible(140, 1)), withBar(numberColumn('held', 'held', formatBytes, 120))];
+    `${formatBytes(sum(held.map((module) => module.bytes)))} of inputs, activations and temporaries, which no plan can evict there.`;
+  const columns = [textColumn('module', 'path', flexible(140, 1)), withBar(numberColumn('held', 'bytes', formatBytes, 120))];
   if (held.length > 0) byId('held').append(new Grid(columns, held.slice(0, 5)).search('').node);
 }
 

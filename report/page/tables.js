@@ -111,14 +111,14 @@ class Grid {
 function opGrid(ops) {
   return new Grid([
     { ...numberColumn('#', 'index', String, 60), always: true },
-    textColumn('op', 'name', flexible(150, 3)),
+    textColumn('op', 'name', flexible(150, 3.6)),
     textColumn('phase', 'phase', '84px'),
     textColumn('module', 'path', flexible(140, 4)),
     textColumn('source', 'source', flexible(110, 2.5)),
     textColumn('arguments', 'args', flexible(110, 3)),
     withBar(timeColumn('time', 'seconds')),
     timeColumn('alone', 'alone'),
-    timeColumn('host', 'host'),
+    numberColumn('host', 'host', formatSeconds, 76),
     withBar(numberColumn('adds', 'adds', formatBytes)),
     numberColumn('peak', 'peak', formatBytes),
   ], ops);

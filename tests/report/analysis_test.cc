@@ -81,6 +81,19 @@ TEST(Modules, OnlyBlocksThatRunTheSameOpsAreFolded) {
   EXPECT_EQ(tree.modules[2].total.saved_bytes, 40 * kMiB);
 }
 
+TEST(Modules, OnlyALargeHolderOfThePeakIsSplit) {
+  Graph graph = ExampleProfile(6).graph;
+  for (Value& value : graph.values) value.name.clear();
+  const std::vector<std::string> modules = {"a.x", "a.y", "b.x", "b.y", "b.y", "b"};
+  for (size_t i = 0; i < modules.size(); ++i) graph.ops[i].module = modules[i];
+  const ModuleTree tree = RollUp(graph);
+  std::vector<std::string> holders;
+  for (const Holder& holder : PeakHolders(tree)) {
+    holders.push_back(absl::StrCat(tree.modules[holder.module].path, " ", holder.bytes / kMiB));
+  }
+  EXPECT_THAT(holders, ElementsAre("a 20", "b.y 20", "b 11", "b.x 10", " 6"));
+}
+
 TEST(Modules, DepthIsLimited) {
   Graph graph = ExampleProfile(1).graph;
   graph.values.clear();

@@ -95,6 +95,13 @@ def test_a_chart_zooms_and_names_the_op_under_the_pointer(show, chain):
     expect(page.locator("#tooltip b").first).to_have_text("aten::mm_backward")
 
 
+def test_a_narrow_window_needs_no_sideways_scrolling(show, chain):
+    page = show(chain())
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.wait_for_function("() => document.querySelector('#before canvas').offsetWidth < 400")
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
 def test_modules_sort_fold_and_lead_to_their_ops(show, chain):
     page = show(chain(change=lambda profile: profile["ops"][7].update(device_seconds=1)))
     page.get_by_role("button", name="time", exact=True).click()
