@@ -36,6 +36,9 @@ struct Access {
   static lowtide::Plan Own(Plan data) {
     return lowtide::Plan(std::make_shared<const Plan>(std::move(data)));
   }
+  static void SetHitRate(lowtide::Profile& profile, double rate) {
+    profile.op_cache_hit_rate_ = rate;
+  }
   static const std::shared_ptr<const Profile>& Data(const lowtide::Profile& profile) {
     return profile.data_;
   }

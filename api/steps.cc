@@ -10,6 +10,7 @@
 #include "api/access.h"
 #include "graph/names.h"
 #include "graph/units.h"
+#include "profiler/op_bench.h"
 #include "profiler/profiler.h"
 #include "report/progress.h"
 #include "runtime/device.h"
@@ -49,11 +50,19 @@ GovernorOptions ParseOptions(const Options& options, const std::optional<lowtide
 lowtide::Profile ProfileSubject(const std::function<void()>& step, const Subject& subject,
                                 const lowtide::ProfileOptions& options) {
   ProgressBar progress("Profiling");
+  OpBench bench;
   const ProfileOptions parsed{.mode = OrThrow(ParseName<ProfileMode>(options.mode)),
                               .host_limit_bytes = ParseHostLimit(options.host_limit),
                               .swap_dir = options.swap_dir,
-                              .progress = progress.Callback()};
-  return Access::Own(OrThrow(ProfileStep(step, subject, parsed)));
+                              .progress = progress.Callback(),
+                              .op_bench = options.ops_alone ? &bench : nullptr};
+  lowtide::Profile profile = Access::Own(OrThrow(ProfileStep(step, subject, parsed)));
+  if (options.ops_alone) {
+    const OpCache& cache = bench.cache();
+    if (!cache.status().ok()) TORCH_WARN("Lowtide: ", cache.status().message());
+    Access::SetHitRate(profile, cache.stats().hit_rate());
+  }
+  return profile;
 }
 
 }  // namespace core

@@ -184,6 +184,7 @@ void BindResults(py::module_& module) {
       .def_property_readonly("step_seconds", &Profile::step_seconds)
       .def("text", &Profile::Text, "plan"_a = py::none())
       .def_property_readonly("gradient_order", &Profile::gradient_order)
+      .def_property_readonly("op_cache_hit_rate", &Profile::op_cache_hit_rate)
       .def("diff", &Profile::Diff, "after"_a)
       .def(
           "report",
@@ -219,18 +220,19 @@ void BindResults(py::module_& module) {
   module.def("advise_buckets", py::overload_cast<const Profile&, const std::map<int64_t, double>&>(
                                    &lowtide::AdviseBuckets));
 
-  module.def("profile",
-             [](const py::function& step, const py::object& subject, const std::string& mode,
-                const std::string& host_limit, const std::string& swap_dir) {
-               const Subject converted = ToSubject(subject);
-               const py::gil_scoped_release no_gil;
-               const auto run = [&] {
-                 const py::gil_scoped_acquire gil;
-                 step();
-               };
-               return ProfileSubject(
-                   run, converted, {.mode = mode, .host_limit = host_limit, .swap_dir = swap_dir});
-             });
+  module.def(
+      "profile", [](const py::function& step, const py::object& subject, const std::string& mode,
+                    const std::string& host_limit, const std::string& swap_dir, bool ops_alone) {
+        const Subject converted = ToSubject(subject);
+        const py::gil_scoped_release no_gil;
+        const auto run = [&] {
+          const py::gil_scoped_acquire gil;
+          step();
+        };
+        return ProfileSubject(
+            run, converted,
+            {.mode = mode, .host_limit = host_limit, .swap_dir = swap_dir, .ops_alone = ops_alone});
+      });
   module.def(
       "plan",
       [](const Profile& profile, const std::string& budget, const std::string& strategy,

@@ -67,6 +67,8 @@ class Profile {
   double step_seconds() const;
   // The parameters' names, in the order that their gradients become ready.
   std::vector<std::string> gradient_order() const;
+  // If ProfileStep timed ops alone: the share of the distinct ops that the cache already had.
+  std::optional<double> op_cache_hit_rate() const { return op_cache_hit_rate_; }
 
   // The tables that `lowtide profile` prints, or with a plan those of `lowtide plan`.
   std::string Text(const std::optional<Plan>& plan = std::nullopt) const;
@@ -80,6 +82,7 @@ class Profile {
   explicit Profile(std::shared_ptr<const core::Profile> data);
 
   std::shared_ptr<const core::Profile> data_;
+  std::optional<double> op_cache_hit_rate_;
 };
 
 struct Options {
@@ -138,6 +141,8 @@ struct ProfileOptions {
   std::string host_limit = {};
   std::string swap_dir = {};
   std::string device = {};
+  // Also benchmark each distinct op, in one more step. The times are cached on disk.
+  bool ops_alone = false;
 };
 
 // Runs `step`, one whole training step, several times.

@@ -46,6 +46,7 @@ def profile(
     mode: str = "memory",
     host_limit: Size | None = None,
     swap_dir: Path | None = None,
+    ops_alone: bool = False,
 ) -> _core.Profile:
     """Measures `step`, a function that runs one training step. It is really run, up to six times.
 
@@ -54,6 +55,7 @@ def profile(
         mode: "memory"; "time" for times alone; or "swap" to hold saved tensors off the device.
         host_limit: The most to swap out at once.
         swap_dir: Where a CPU's swap file goes.
+        ops_alone: Also benchmark each distinct op, in one more step. The times are cached on disk.
     """
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
@@ -63,7 +65,9 @@ def profile(
     install_hooks()
     Governed._end_lingering(lambda _: True)
     with _PhaseMarks(step) as marked:
-        return _core.profile(marked, Subject(), mode, size_text(host_limit), path_text(swap_dir))
+        return _core.profile(
+            marked, Subject(), mode, size_text(host_limit), path_text(swap_dir), ops_alone
+        )
 
 
 def plan(

@@ -80,7 +80,11 @@ function keyed(word, label = spoken(word)) {
   return element('span', swatch, label);
 }
 
-const line = (label, value) => element('div.line', element('span', label), element('span', value));
+function line(label, value) {
+  const node = element('div.line', element('span', label), element('span', value));
+  node.title = node.firstChild.textContent;  // It may be cut short.
+  return node;
+}
 
 /** Shows the nodes that `describe(event)` returns, if any, beside the pointer while it is over `node`. */
 function addTooltip(node, describe) {

@@ -42,7 +42,8 @@ TEST(OpBench, LeavesResultsAndTheRandomStateAlone) {
   OpBench bench;
   const std::vector<at::Tensor> timed = StateAfter({.timed_steps = 0, .op_bench = &bench});
   const std::vector<at::Tensor> plain = StateAfter({.timed_steps = 1});
-  std::filesystem::remove_all(folder);
+  std::filesystem::remove(OpCache::DefaultPath());
+  std::filesystem::remove(folder);
   EXPECT_GT(bench.cache().stats().misses, 5);
   for (size_t i = 0; i < plain.size(); ++i) EXPECT_TRUE(timed[i].equal(plain[i])) << i;
 }

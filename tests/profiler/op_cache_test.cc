@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -15,7 +16,10 @@ namespace {
 
 class OpCacheTest : public testing::Test {
  protected:
-  void TearDown() override { std::filesystem::remove_all(folder_); }
+  // LibTorch exports a remove_all of its own, which crashes.
+  void TearDown() override {
+    for (const std::string& path : {path_, folder_ + "/new", folder_}) std::remove(path.c_str());
+  }
 
   static OpKey Key(int number) {
     return {"aten::mm", std::to_string(number), "threads=1", "cpu", "2.11.0"};

@@ -145,6 +145,21 @@ def test_names_stay_text(show, chain):
     assert page.evaluate("window.ran") is None
 
 
+def test_a_notebook_shows_the_page_in_a_frame_of_its_own(browser, chain, tmp_path):
+    lowtide = pytest.importorskip("lowtide")
+    name = '"></iframe>&amp;' + HOSTILE[0]
+    profile = lowtide.Profile.load(chain(change=lambda data: data["model"].update(name=name)))
+    notebook = tmp_path / "notebook.html"
+    notebook.write_text(f"<h1>Notebook</h1>{profile._repr_html_() * 2}")
+    with browser.new_page() as page:
+        page.goto(notebook.as_uri())
+        expect(page.locator("h1")).to_have_text("Notebook")
+        for frame in page.locator("iframe").all():
+            expect(frame.content_frame.locator("h1")).to_have_text(name)
+            expect(frame.content_frame.locator("#curve canvas").first).to_be_visible()
+        assert len(page.frames) == 3
+
+
 @pytest.mark.parametrize("blocks", [0, 3])
 def test_a_profile_of_times_has_tables_only(show, chain, blocks):
     def keep_times(profile):
