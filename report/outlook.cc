@@ -8,11 +8,10 @@
 namespace lowtide::core {
 namespace {
 
-// A point takes time in proportion to the ops, so a long step gets a coarser curve.
-int CurvePoints(const Graph& graph) {
-  constexpr int64_t kOpsOverAllPoints = 120'000;
-  return static_cast<int>(std::clamp<int64_t>(kOpsOverAllPoints / std::ssize(graph.ops), 4, 12));
-}
+constexpr int kCurvePoints = 12;
+// Planning reruns takes minutes for a longer step, so that gets swaps alone and a coarser curve.
+constexpr int64_t kLongStepOps = 10'000;
+constexpr int kLongStepCurvePoints = 5;
 
 // The points that no other beats in both peak and time.
 std::vector<CurvePoint> Frontier(std::vector<CurvePoint> points) {
@@ -38,15 +37,20 @@ absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
   };
   Outlook outlook;
   tell(0);
-  const PlanOptions options{.budget_bytes = PeakBytes(profile) / 2, .settle = true};
+  const bool is_long = std::ssize(profile.graph.ops) > kLongStepOps;
+  const PlanOptions options{.budget_bytes = PeakBytes(profile) / 2,
+                            .strategy = is_long ? Strategy::kSwap : Strategy::kBest,
+                            .settle = true};
   if (plan != nullptr && plan->budget_bytes == options.budget_bytes) {
     outlook.half = *plan;
   } else {
     LOWTIDE_ASSIGN_OR_RETURN(outlook.half, MakePlan(profile, options));
   }
+  outlook.swaps_alone = is_long;
   tell(1);
-  LOWTIDE_ASSIGN_OR_RETURN(std::vector<CurvePoint> points,
-                           BudgetCurve(profile, options, CurvePoints(profile.graph)));
+  LOWTIDE_ASSIGN_OR_RETURN(
+      std::vector<CurvePoint> points,
+      BudgetCurve(profile, options, is_long ? kLongStepCurvePoints : kCurvePoints));
   tell(2);
   points.push_back({outlook.half.peak_bytes, outlook.half.step_seconds});
   if (plan != nullptr) points.push_back({plan->peak_bytes, plan->step_seconds});

@@ -18,9 +18,11 @@ struct Outlook {
   Plan half;
   // By rising peak. It never lies above `half`, or above the plan given.
   std::vector<CurvePoint> curve;
+  // Whether these plans were made without recomputation, so that better ones may exist.
+  bool swaps_alone = false;
 };
 
-// The profile must have ops. `plan` may be null.
+// `plan` may be null.
 absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
                                   const ReportProgress& progress);
 

@@ -146,16 +146,13 @@ absl::Status AddMemory(const Profile& profile, const Plan* plan, const ReportPro
   const Plan keep_all;
   LOWTIDE_ASSIGN_OR_RETURN(const Course before, LayOut(profile, &keep_all));
   LOWTIDE_ASSIGN_OR_RETURN(const Course after, LayOut(profile, &shown));
-  Json& memory = data["memory"] = {{"peak", PeakData(profile.graph)},
-                                   {"half", CostData(outlook.half)},
-                                   {"plan", CostData(shown)},
-                                   {"before", CourseData(before)},
-                                   {"after", CourseData(after)},
-                                   {"choices", ChoiceData(profile, shown)},
-                                   {"lifetimes", LifetimeData(profile, shown)},
-                                   {"curve", Rows({"peak", "seconds"})},
-                                   {"holders", Rows({"path", "bytes"})},
-                                   {"held", Rows({"path", "bytes"})}};
+  Json& memory = data["memory"] = {
+      {"peak", PeakData(profile.graph)},       {"half", CostData(outlook.half)},
+      {"swapsAlone", outlook.swaps_alone},     {"plan", CostData(shown)},
+      {"before", CourseData(before)},          {"after", CourseData(after)},
+      {"choices", ChoiceData(profile, shown)}, {"lifetimes", LifetimeData(profile, shown)},
+      {"curve", Rows({"peak", "seconds"})},    {"holders", Rows({"path", "bytes"})},
+      {"held", Rows({"path", "bytes"})}};
   for (size_t kind = 0; kind <= kWorkspace; ++kind) memory["kinds"].push_back(KindName(kind));
   for (const CurvePoint& point : outlook.curve)
     memory["curve"].push_back({point.peak_bytes, point.step_seconds});

@@ -43,7 +43,7 @@ function showHolders({ memory: { peak, kinds, holders } }) {
   );
 }
 
-function showHalf({ memory: { half, peak } }) {
+function showHalf({ memory: { half, peak, swapsAlone } }) {
   const change = formatChange(half.unplannedSeconds, half.seconds);
   const times = `${formatSeconds(half.seconds)} a step instead of ${formatSeconds(half.unplannedSeconds)}`;
   if (half.peak <= half.budget) {
@@ -57,6 +57,9 @@ function showHalf({ memory: { half, peak } }) {
       figure('Out of reach', ''),
       element('p', 'The lowest peak is ', element('b', lowest), `, at ${times} (${change}).`),
     );
+  }
+  if (swapsAlone) {
+    byId('half').append(element('p.hint', 'For a step this long, the page plans with swaps alone. A full plan may do better.'));
   }
 }
 
