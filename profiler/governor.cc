@@ -58,6 +58,8 @@ class RunGovernor final : public Governor {
          .prefer = options_.strategy == Strategy::kSwap ? Method::kSwap : Method::kRecompute,
          .may_recompute = options_.strategy != Strategy::kSwap,
          .observer = recorder_.get(),
+         .auditor = &auditor_,
+         .audits = steps_ == 0,
          .weights_declared = subject_.tensors && subject_.complete});
     if (!begun.ok()) {
       recorder_ = nullptr;
@@ -237,6 +239,7 @@ class RunGovernor final : public Governor {
   int64_t unplanned_peak_bytes_ = 0;
   int64_t fits_bytes_ = std::numeric_limits<int64_t>::max();
 
+  Auditor auditor_;
   std::unique_ptr<Recorder> recorder_;
   int64_t steps_ = 0;
   int64_t size_ = 0;

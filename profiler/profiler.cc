@@ -61,9 +61,12 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
   const bool swaps = options.mode == ProfileMode::kSwap;
   const int64_t ceiling_bytes =
       options.ceiling_bytes.value_or(BudgetSpec().Resolve(0, CapacityBytes(device)));
+  Auditor auditor;
   StepOptions guarded{.budget_bytes = swaps ? 0 : ceiling_bytes,
                       .tier = tier.get(),
                       .prefer = swaps ? Method::kSwap : Method::kRecompute,
+                      .auditor = &auditor,
+                      .audits = true,
                       .weights_declared = subject.tensors && subject.complete};
 
   int64_t done = 0;
@@ -73,7 +76,10 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
     if (options.progress) options.progress(done++, total);
     return Follow(step, subject, device, step_options);
   };
-  for (int i = 0; i < options.warmup_steps; ++i) LOWTIDE_RETURN_IF_ERROR(run(guarded));
+  for (int i = 0; i < options.warmup_steps; ++i) {
+    LOWTIDE_RETURN_IF_ERROR(run(guarded));
+    guarded.audits = false;
+  }
 
   Profile profile;
   {

@@ -65,6 +65,20 @@ class Backend {
   virtual void EndRange(uint64_t /*range*/) {}
 };
 
+// A named range for the length of a scope.
+class ScopedRange {
+ public:
+  ScopedRange(Backend& backend, const char* name)
+      : backend_(backend), range_(backend.BeginRange(name)) {}
+  ScopedRange(const ScopedRange&) = delete;
+  ScopedRange& operator=(const ScopedRange&) = delete;
+  ~ScopedRange() { backend_.EndRange(range_); }
+
+ private:
+  Backend& backend_;
+  uint64_t range_;
+};
+
 std::unique_ptr<Backend> MakeCpuBackend();
 
 // What the host has free, within this process's control group.

@@ -152,6 +152,7 @@ void Follower::MarkPhase(Phase phase) {
 
 void Follower::SetPhase(Phase phase) {
   if (std::exchange(step_->phase, phase) == phase) return;
+  if (phase == Phase::kBackward && step_->options.audits) ledger_.AuditAll();
   step_->stats.saw_backward |= phase == Phase::kBackward;
   backend_.EndRange(step_->phase_range);
   step_->phase_range = backend_.BeginRange(Name(phase).c_str());
@@ -177,6 +178,10 @@ bool Follower::SetOwning(bool owning) {
 void Follower::Barrier() {
   const Session session(*this);
   ledger_.Barrier();
+}
+
+void Follower::Audit(Tracked& value) {
+  if (value.seal && step_ && step_->options.audits) step_->options.auditor->Check(value);
 }
 
 void Follower::OnSpoiled(const TrackedPtr& value, bool was_read) {
@@ -210,13 +215,12 @@ void Follower::MakeRoom(Need need) {
 }
 
 int Follower::Evict(int64_t bytes, bool urgent) {
-  const uint64_t range = backend_.BeginRange("lowtide evict on demand");
+  const ScopedRange range(backend_, "lowtide evict on demand");
   const int evictions = EvictOnDemand(ledger_, {.bytes = bytes,
                                                 .urgent = urgent,
                                                 .prefer = step_->options.prefer,
                                                 .may_recompute = step_->options.may_recompute,
                                                 .tier = step_->options.tier});
-  backend_.EndRange(range);
   step_->stats.unplanned_evictions += evictions;
   return evictions;
 }

@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "graph/graph.h"
+#include "runtime/auditor.h"
 #include "runtime/interception.h"
 #include "runtime/ledger.h"
 #include "runtime/need_table.h"
@@ -34,6 +35,8 @@ struct StepOptions {
   Method prefer = Method::kRecompute;  // On demand, where both would do.
   bool may_recompute = true;
   Observer* observer = nullptr;
+  Auditor* auditor = nullptr;
+  bool audits = false;  // Otherwise the auditor is only asked what it found before.
   // Only tell the observer of phases: track nothing, evict nothing.
   bool phases_only = false;
   // Whether Declare names all weights. If not, whatever was there before the step may be one.
@@ -75,6 +78,7 @@ class Follower final : private Interceptor, private Ledger::Client {
   std::unique_ptr<torch::autograd::SavedVariableHooks> OnSave() override;
   void MakeRoom(int64_t bytes) override;
   void WithRetry(absl::FunctionRef<void()> allocate) override;
+  void Audit(Tracked& value) override;
   void OnSpoiled(const TrackedPtr& value, bool was_read) override;
 
   bool TouchesDevice(const Call& call) const;

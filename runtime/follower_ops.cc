@@ -202,6 +202,8 @@ void Follower::ReadArguments(const Call& call, PendingOp& op) {
 }
 
 void Follower::RecordRecipe(const Call& call, PendingOp& op) {
+  const Auditor* auditor = step_->options.auditor;
+  if (auditor != nullptr && !auditor->Trusts(op.signature)) return;
   op.recipe = Recipe::Record(call.op, call.arguments(), device_, [&](const at::Tensor& tensor) {
     return ledger_.Tracks(tensor) ? ledger_.Lookup(tensor) : nullptr;
   });
@@ -219,6 +221,7 @@ void Follower::RecordRecipe(const Call& call, PendingOp& op) {
     input->read = true;
     input->shielded = IsWeightCast(*input) || (input->external && !step_->options.weights_declared);
     ledger_.Expose(input);
+    if (step_->options.audits) Auditor::Seal(*input, op.signature);
   }
 }
 
@@ -278,6 +281,8 @@ void Follower::Finish(const Call& call, PendingOp& op) {
     op.recipe->outputs.push_back(std::move(output));
     value->recipe = op.recipe;
     ledger_.Expose(value);
+    if (step_ && step_->options.audits && !value->uninitialized)
+      Auditor::Seal(*value, op.signature);
   };
   for (const SeenOp::Output& output : op.outputs) {
     if (!op.recipe) break;

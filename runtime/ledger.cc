@@ -6,7 +6,6 @@
 #include <queue>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "runtime/interception.h"
 
 namespace lowtide::core {
@@ -79,9 +78,14 @@ void Ledger::Sweep() {
   sweep_at_ = std::max(kFirstSweep, 2 * values_.size());
 }
 
+void Ledger::AuditAll() {
+  for (const auto& [storage, value] : values_) client_.Audit(*value);
+}
+
 void Ledger::EndStep() {
   for (const auto& [storage, value] : values_) {
     if (!value->armed) value->recipe = nullptr;
+    value->seal = nullptr;
     value->external = true;
     value->read = value->read && value->readers > 0;
   }
@@ -132,6 +136,7 @@ TrackedPtr Ledger::Overwrite(const TrackedPtr& value) {
 }
 
 TrackedPtr Ledger::Refresh(TrackedPtr value, const at::TensorBase& tensor) {
+  client_.Audit(*value);
   if (!value->Intact()) {
     value = Overwrite(value);
     client_.OnSpoiled(value, /*was_read=*/true);
@@ -152,6 +157,7 @@ void Ledger::Spoil(const TrackedPtr& value) {
     client_.OnSpoiled(Overwrite(value), /*was_read=*/true);
   } else if (value->recipe) {
     value->recipe = nullptr;
+    value->seal = nullptr;
     client_.OnSpoiled(value, /*was_read=*/false);
   }
 }
@@ -255,6 +261,7 @@ bool Ledger::Evictable(const Tracked& value) {
 bool Ledger::Offload(Tracked& value, SwapTier& tier) {
   if (!Evictable(value)) return false;
   if (value.copy) return true;
+  const ScopedRange range(backend_, "lowtide swap out");
   value.copy = tier.Offload(value.held, compute_);
   if (value.copy) swapped_bytes_ += value.bytes;
   return value.copy != nullptr;
@@ -299,6 +306,15 @@ bool Ledger::Drop(Tracked& value, const RerunLimits& limits) {
   } else {
     Closure closure;
     if (!Survey(value, limits, closure)) return false;
+    // Only now, as most surveys are for drops that do not happen.
+    for (Tracked* output : closure.arm) {
+      client_.Audit(*output);
+      for (const TrackedPtr& input : output->recipe->inputs) {
+        client_.Audit(*input);
+        if (input->lost && !input->armed) return false;
+      }
+      if (output->lost) return false;
+    }
     for (Tracked* source : closure.hold) Keep(*source);
     for (Tracked* output : closure.arm) {
       if (std::exchange(output->armed, true)) continue;
@@ -316,6 +332,7 @@ void Ledger::Prefetch(Tracked& value) {
   if (value.held || !value.copy) return;
   const c10::StreamGuard on_compute(compute_);
   client_.MakeRoom(value.bytes);
+  const ScopedRange range(backend_, "lowtide swap in");
   c10::Storage storage;
   client_.WithRetry([&] { storage = value.copy->Prefetch(); });
   Bind(value, storage);
@@ -340,8 +357,7 @@ c10::Storage Ledger::Obtain(const TrackedPtr& value) {
 // Making room for one rerun may evict the result of another, so what is missing is asked anew.
 void Ledger::Recompute(Tracked& value) {
   const c10::StreamGuard on_compute(compute_);
-  const uint64_t range = backend_.BeginRange("lowtide recompute");
-  const absl::Cleanup end_range = [&] { backend_.EndRange(range); };
+  const ScopedRange range(backend_, "lowtide recompute");
   const auto later = [](const auto& a, const auto& b) { return a->sequence > b->sequence; };
   using RecipePtr = std::shared_ptr<Recipe>;
   std::priority_queue<RecipePtr, std::vector<RecipePtr>, decltype(later)> wanted(later);
@@ -351,6 +367,7 @@ void Ledger::Recompute(Tracked& value) {
     const size_t waiting = wanted.size();
     if (recipe->dependents > 0) {
       for (const TrackedPtr& input : recipe->inputs) {
+        if (input->armed) client_.Audit(*input);
         if (input->armed && !(input->present() && input->Intact())) wanted.push(input->recipe);
       }
     }
@@ -367,6 +384,7 @@ void Ledger::Rerun(Recipe& recipe) {
   for (size_t i = 0; i < storages.size(); ++i) {
     Tracked& input = *recipe.inputs[i];
     storages[i] = Fetch(input);
+    client_.Audit(input);
     TORCH_CHECK(storages[i] && input.Intact(),
                 "A tensor that Lowtide needs to recompute a saved activation was changed in place "
                 "between forward and backward, out of its sight (on another thread, or by a raw "
@@ -409,6 +427,8 @@ void Ledger::Rerun(Recipe& recipe) {
     if (output->present() && !output->Intact()) Succeed(output);
     if (!output->present()) {
       output->version_counter = {};
+      output->seal = nullptr;  // A workspace may come out otherwise.
+      output->lost = false;
       Bind(*output, made[i]);
       recomputed_bytes_ += output->bytes;
     }
@@ -417,10 +437,7 @@ void Ledger::Rerun(Recipe& recipe) {
 }
 
 c10::Storage Ledger::Clone(const c10::Storage& storage) {
-  View bytes;
-  bytes.sizes = {static_cast<int64_t>(storage.nbytes())};
-  bytes.strides = {1};
-  bytes.dtype = caffe2::TypeMeta::Make<uint8_t>();
+  const View bytes(c10::kByte, 0, static_cast<int64_t>(storage.nbytes()));
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
   c10::Storage clone;

@@ -40,6 +40,8 @@ class Ledger {
     virtual void MakeRoom(int64_t bytes) = 0;
     // Runs `allocate`, again after evicting if the device is out of memory.
     virtual void WithRetry(absl::FunctionRef<void()> allocate) = 0;
+    // Something is about to rely on the value's bytes being what they were.
+    virtual void Audit(Tracked& value) = 0;
     // Raw code may have changed a value, before or after a recipe read it.
     virtual void OnSpoiled(const TrackedPtr& value, bool was_read) = 0;
   };
@@ -65,6 +67,9 @@ class Ledger {
   void Spoil(const TrackedPtr& value);
   // The same for all that the program has, but its weights.
   void Barrier();
+
+  // Audits every value that is on the device.
+  void AuditAll();
 
   // Forgets the recipes that no value relies on, and storages that are gone.
   void EndStep();

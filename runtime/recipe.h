@@ -36,6 +36,9 @@ const at::TensorBase* TrainedLeaf(const at::TensorBase& tensor);
 struct View {
   View() = default;
   explicit View(const at::TensorBase& tensor);
+  // `count` elements in a row, from element `first`.
+  View(c10::ScalarType type, int64_t first, int64_t count)
+      : sizes{count}, strides{1}, offset(first), dtype(c10::scalarTypeToTypeMeta(type)) {}
 
   at::Tensor Over(c10::Storage storage) const;
 

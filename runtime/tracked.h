@@ -10,6 +10,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "graph/graph.h"
@@ -67,6 +68,14 @@ struct Tracked : std::enable_shared_from_this<Tracked> {
   bool refilled = false;       // A sharded weight, whose storage comes and goes unseen.
   bool lost = false;           // Known to have been changed unseen.
   bool other_stream = false;   // Used on a stream that Lowtide's events do not order.
+
+  // In an audited step: its bytes, and the ops that made or read them.
+  struct Seal {
+    explicit Seal(uint64_t sum) : checksum(sum) {}
+    uint64_t checksum;
+    std::vector<uint64_t> signatures;
+  };
+  std::unique_ptr<Seal> seal;
 
   // The ledger's accounts.
   bool away = false;
