@@ -5,9 +5,10 @@
 
 A step is forward, the loss and backward. The parts:
 
-    profile   the profile against the allocator's peak, an unprofiled step and torch.profiler
+    profile   the profile against the allocator's peak and an unprofiled step
     limit     `limit` at shares of the plain peak: start-up, step time, peak and predictions
     capped    BERT with AdamW at three times its batch, in 24 GiB with 16 GiB to swap to
+    slowest   the saved profile's ten slowest ops against torch.profiler
 """
 
 import argparse
@@ -30,7 +31,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from models.examples import EXAMPLES, Example
 
 GIB = 2**30
-PARTS = ["profile", "limit", "capped"]
+# torch.profiler slows every launch after it, so its part comes last.
+PARTS = ["profile", "limit", "capped", "slowest"]
 Result = dict[str, Any]
 
 
@@ -93,10 +95,24 @@ def torch_profiler_seconds(work: Workload, names: set[str]) -> dict[str, list[fl
 
 
 def check_profile(work: Workload, path: Path) -> Result:
+    plain_seconds, plain_peak = work.measure()
     profile = lowtide.profile(work.step)
     profile.save(path)
-    plain_seconds, plain_peak = work.measure(warmup=1)
     ops = json.loads(path.read_text())["ops"]
+    return {
+        "ops": len(ops),
+        "plain_ms": plain_seconds * 1e3,
+        "plain_gib": plain_peak / GIB,
+        "peak_ratio": profile.peak_bytes / (plain_peak or profile.peak_bytes),
+        "cumulative_time_ratio": ops[-1]["cumulative_seconds"] / plain_seconds,
+        "device_time_ratio": sum(op["device_seconds"] for op in ops) / plain_seconds,
+        "host_time_ratio": sum(op["host_seconds"] for op in ops) / plain_seconds,
+    }
+
+
+def check_slowest(work: Workload, path: Path) -> Result:
+    ops = json.loads(path.read_text())["ops"]
+    work.measure(steps=1)
     theirs = torch_profiler_seconds(work, {op["name"] for op in ops})
 
     # As in the profile's own table, calls with the same arguments are one row.
@@ -107,16 +123,7 @@ def check_profile(work: Workload, path: Path) -> Result:
         row[1] += theirs[op["name"]].pop(0) if theirs[op["name"]] else 0.0
     slowest = sorted(rows.items(), key=lambda item: -item[1][0])[:10]
     errors = {name: ours / max(other, 1e-9) - 1 for name, (ours, other) in slowest}
-    return {
-        "ops": len(ops),
-        "plain_ms": plain_seconds * 1e3,
-        "plain_gib": plain_peak / GIB,
-        "peak_ratio": profile.peak_bytes / (plain_peak or profile.peak_bytes),
-        "op_time_ratio": sum(op["device_seconds"] for op in ops) / plain_seconds,
-        "host_time_ratio": sum(op["host_seconds"] for op in ops) / plain_seconds,
-        "worst_of_ten_slowest": max(errors.values(), key=abs),
-        "ten_slowest": errors,
-    }
+    return {"worst_of_ten_slowest": max(errors.values(), key=abs), "ten_slowest": errors}
 
 
 def check_limit(work: Workload, share: float) -> Result:
@@ -124,7 +131,8 @@ def check_limit(work: Workload, share: float) -> Result:
     tide = lowtide.limit(work.model, int(share * plain_peak) if work.gpu else f"{share:.0%}")
     first = work.seconds(work.step) + work.seconds(lambda: tide.plan)
     second = work.seconds(work.step) + work.seconds(lambda: tide.plan)
-    work.seconds(work.step)
+    for _ in range(2):
+        work.seconds(work.step)
     early_peak = work.take_peak()
     seconds, peak = work.measure(warmup=1)
     plan = tide.plan
@@ -162,6 +170,8 @@ def check_capped(example: Example, device: str) -> Result:
 
     seconds = [round(work.seconds(step), 2) for _ in range(6)]
     assert tide.profile is not None
+    tide.remove()
+    torch.cuda.set_per_process_memory_fraction(1.0)
     return {
         "step_seconds": str(seconds),
         "unplanned_gib": tide.profile.peak_bytes / GIB,
@@ -196,18 +206,24 @@ def main() -> None:
         print(f"{label:18}", "  ".join(shown), flush=True)
 
     def run(name: str, part: str) -> None:
-        work = Workload(EXAMPLES[args.size][name], device)
-        if part == "profile":
-            record(f"{name} profile", check_profile(work, args.output / f"{name}-eager.json"))
-        for share in args.shares if part == "limit" else []:
-            record(f"{name} {share:.0%}", check_limit(work, share))
+        example, path = EXAMPLES[args.size][name], args.output / f"{name}-eager.json"
+        if part == "capped":
+            if name == "bert" and device == "cuda":
+                record("bert capped", check_capped(example, device))
+            return
+        work = Workload(example, device)
+        if part == "limit":
+            for share in args.shares:
+                record(f"{name} {share:.0%}", check_limit(work, share))
+        else:
+            record(
+                f"{name} {part}",
+                (check_profile if part == "profile" else check_slowest)(work, path),
+            )
 
-    # torch.profiler slows every launch after it, so its part comes after the timed one.
-    for part in ("limit", "profile"):
-        for name in args.models if part in args.parts else []:
+    for part in sorted(args.parts, key=PARTS.index):
+        for name in args.models:
             run(name, part)
-    if "capped" in args.parts and device == "cuda":
-        record("bert capped", check_capped(EXAMPLES["full"]["bert"], device))
 
 
 if __name__ == "__main__":

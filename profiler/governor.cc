@@ -22,6 +22,9 @@ constexpr double kClearlyFuller = 0.01;  // Of the budget.
 // The first step's times include loading kernels and tuning them, so the second is measured too.
 constexpr int kFirstMeasurements = 2;
 
+// Steps timed by phase after a measured one. The first may still be pinning memory.
+constexpr int kCalibrations = 2;
+
 class RunGovernor final : public Governor {
  public:
   RunGovernor(Subject subject, GovernorOptions options, c10::Device device,
@@ -51,18 +54,20 @@ class RunGovernor final : public Governor {
     size_ = size;
     start_bytes_ = AllocatedBytes(device_);
     if (ShouldMeasure()) recorder_ = std::make_unique<Recorder>(subject_, device_);
+    if (!recorder_ && calibrations_left_ > 0) timer_ = std::make_unique<PhaseTimer>(device_);
     const absl::Status begun = Follower::For(device_).BeginStep(
         {.budget_bytes = TargetBytes(),
          .plan = cursor_.get(),
          .tier = options_.strategy == Strategy::kRecompute ? nullptr : tier_.get(),
          .prefer = options_.strategy == Strategy::kSwap ? Method::kSwap : Method::kRecompute,
          .may_recompute = options_.strategy != Strategy::kSwap,
-         .observer = recorder_.get(),
+         .observer = recorder_ ? static_cast<Observer*>(recorder_.get()) : timer_.get(),
          .auditor = &auditor_,
          .audits = steps_ == 0,
          .weights_declared = subject_.tensors && subject_.complete});
     if (!begun.ok()) {
       recorder_ = nullptr;
+      timer_ = nullptr;
       return begun;
     }
     leader_ = this;
@@ -80,6 +85,7 @@ class RunGovernor final : public Governor {
     peak_bytes_ = std::max(peak_bytes_, last_step_.peak_bytes);
     for (RunGovernor* guest : guests_)
       guest->peak_bytes_ = std::max(guest->peak_bytes_, last_step_.peak_bytes);
+    if (const auto timer = std::exchange(timer_, nullptr)) Calibrate(*timer);
     Learn(std::exchange(recorder_, nullptr));
     return Judge();
   }
@@ -173,7 +179,18 @@ class RunGovernor final : public Governor {
     if (largest || measurements_ <= kFirstMeasurements) {
       profile_ = std::move(measured);
       planned_for_.reset();
+      calibrations_left_ = device_.is_cpu() ? 0 : kCalibrations;
     }
+  }
+
+  // A plan made for a host that seems slower than it is takes reruns to be free.
+  void Calibrate(const PhaseTimer& timer) {
+    --calibrations_left_;
+    if (!last_step_.saw_backward || last_step_.unmatched_ops > 0) return;
+    Profile calibrated = *profile_;
+    if (!timer.Calibrate(calibrated.graph)) return;
+    profile_ = std::make_shared<const Profile>(std::move(calibrated));
+    planned_for_.reset();
   }
 
   PlanOptions PlanningOptions() const {
@@ -241,6 +258,8 @@ class RunGovernor final : public Governor {
 
   Auditor auditor_;
   std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<PhaseTimer> timer_;
+  int calibrations_left_ = 0;
   int64_t steps_ = 0;
   int64_t size_ = 0;
   int64_t start_bytes_ = 0;

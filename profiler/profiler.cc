@@ -103,6 +103,7 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
     PhaseTimer timer(device);
     LOWTIDE_RETURN_IF_ERROR(run({.observer = &timer, .phases_only = true}));
     profile.steps.push_back(timer.Finish());
+    timer.Calibrate(profile.graph);
   }
   if (options.op_bench != nullptr) {
     options.op_bench->Start(device);

@@ -32,12 +32,14 @@ Stamp::Stamp(c10::Device device) : host_time_(Clock::now()) {
 }
 
 double Stamp::SecondsUntil(const Stamp& later) const {
-  if (!event_ || !later.event_) {
-    return std::chrono::duration<double>(later.host_time_ - host_time_).count();
-  }
+  if (!event_ || !later.event_) return HostSecondsUntil(later);
   event_->synchronize();
   later.event_->synchronize();
   return std::max(event_->elapsedTime(*later.event_) / 1e3, 0.0);
+}
+
+double Stamp::HostSecondsUntil(const Stamp& later) const {
+  return std::chrono::duration<double>(later.host_time_ - host_time_).count();
 }
 
 OpTimer::OpTimer(c10::Device device) : device_(device), backend_(Backend::For(device)) {}
@@ -102,13 +104,33 @@ void OpTimer::Fill(Graph& graph) {
   }
 }
 
-StepTime PhaseTimer::Finish() const {
-  const Stamp end(device_);
-  std::array<double, 4> seconds{};
-  for (size_t i = 0; i < marks_.size(); ++i) {
-    const Stamp& until = i + 1 < marks_.size() ? marks_[i + 1].second : end;
-    seconds[static_cast<size_t>(marks_[i].first)] += marks_[i].second.SecondsUntil(until);
+PhaseTimer::ByPhase PhaseTimer::Sum(double (Stamp::*until)(const Stamp&) const) const {
+  ByPhase seconds{};
+  for (size_t i = 0; i + 1 < marks_.size(); ++i) {
+    seconds[static_cast<size_t>(marks_[i].first)] +=
+        (marks_[i].second.*until)(marks_[i + 1].second);
   }
+  return seconds;
+}
+
+bool PhaseTimer::Calibrate(Graph& graph) const {
+  if (device_.is_cpu()) return false;  // There, the host's time is mostly the kernels'.
+  constexpr double kFarOff = 0.9;
+  const ByPhase launched = Sum(&Stamp::HostSecondsUntil);
+  ByPhase measured{};
+  for (const Op& op : graph.ops) measured[static_cast<size_t>(op.phase)] += op.host_seconds;
+  bool far_off = false;
+  for (Op& op : graph.ops) {
+    const auto phase = static_cast<size_t>(op.phase);
+    if (launched[phase] <= 0 || launched[phase] >= measured[phase]) continue;
+    op.host_seconds *= launched[phase] / measured[phase];
+    far_off = far_off || launched[phase] < kFarOff * measured[phase];
+  }
+  return far_off;
+}
+
+StepTime PhaseTimer::Finish() const {
+  const ByPhase seconds = Sum(&Stamp::SecondsUntil);
   return {.forward_seconds = seconds[static_cast<size_t>(Phase::kForward)],
           .loss_seconds = seconds[static_cast<size_t>(Phase::kLoss)],
           .backward_seconds = seconds[static_cast<size_t>(Phase::kBackward)],

@@ -5,6 +5,7 @@
 
 #include <c10/core/Event.h>
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <deque>
@@ -26,6 +27,8 @@ class Stamp {
   bool Reached() const { return !event_ || event_->query(); }
   // Waits until `later` is reached.
   double SecondsUntil(const Stamp& later) const;
+  // From the making of one stamp to that of the other.
+  double HostSecondsUntil(const Stamp& later) const;
 
  private:
   std::chrono::steady_clock::time_point host_time_;
@@ -74,9 +77,18 @@ class PhaseTimer final : public Observer {
   explicit PhaseTimer(c10::Device device) : device_(device) {}
 
   void OnPhase(Phase phase) override { marks_.emplace_back(phase, Stamp(device_)); }
+  void OnStepEnd() override { OnPhase(Phase::kOptimizer); }
+
   StepTime Finish() const;
 
+  // Measuring each op slows the host between them, by up to half. This scales the graph's host
+  // times down to what each phase took to launch in this step, and says if any was far off.
+  bool Calibrate(Graph& graph) const;
+
  private:
+  using ByPhase = std::array<double, 4>;
+  ByPhase Sum(double (Stamp::*until)(const Stamp&) const) const;
+
   c10::Device device_;
   std::vector<std::pair<Phase, Stamp>> marks_;
 };

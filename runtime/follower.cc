@@ -115,6 +115,7 @@ StepStats Follower::EndStep() {
   bool needed = false;
   {
     const Session session(*this);
+    observer().OnStepEnd();
     result = stats();
     backend_.EndRange(step_->phase_range);
     step_ = nullptr;

@@ -339,18 +339,16 @@ void Ledger::Prefetch(Tracked& value) {
   Keep(value);
 }
 
-// A value that needs no rerun.
+// A value that needs no rerun. Its copy is given up, as the program may write to it from here on.
 c10::Storage Ledger::Fetch(Tracked& value) {
   Prefetch(value);
-  if (value.copy) value.copy->Join();
+  value.copy = nullptr;
   return value.Find();
 }
 
 c10::Storage Ledger::Obtain(const TrackedPtr& value) {
   if (value->armed) Recompute(*value);
-  c10::Storage storage = Fetch(*value);
-  value->copy = nullptr;  // The program may write to it from here on.
-  return storage;
+  return Fetch(*value);
 }
 
 // Reruns the earliest recipe first, as the program did, so that few values wait at any moment.

@@ -38,6 +38,7 @@ class Observer {
   virtual ~Observer() = default;
 
   virtual void OnPhase(Phase /*phase*/) {}
+  virtual void OnStepEnd() {}
 
   // The host passes from the program to Lowtide, and back.
   virtual void OnEnter() {}
