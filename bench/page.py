@@ -85,9 +85,8 @@ def main() -> int:
                 visits.append(visit(page, path))
                 ops = page.evaluate("JSON.parse(byId('data').textContent).ops.length - 1")
     medians = {name: statistics.median(each[name] for each in visits) for name in visits[0]}
-    print(
-        f"{ops} ops, median of {len(visits)}, load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
-    )
+    load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
+    print(f"{ops} ops, median of {len(visits)}, {load}")
     for name, seconds in medians.items():
         print(f"{name}: {seconds:.2f} s")
     return int(ops < TARGET_OPS or medians["open"] >= TARGET_SECONDS)

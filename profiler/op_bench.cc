@@ -2,8 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
 #include <algorithm>
@@ -16,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "profiler/timers.h"
 #include "runtime/backend.h"
 #include "runtime/device.h"
 #include "runtime/interception.h"
@@ -38,21 +37,11 @@ double Now() {
 }
 
 double Sample(c10::Device device, const std::function<void()>& work, int repeats) {
-  if (device.is_cpu()) {
-    const double start = Now();
-    for (int i = 0; i < repeats; ++i) work();
-    return (Now() - start) / repeats;
-  }
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  c10::Event start(device.type(), c10::EventFlag::BACKEND_DEFAULT);
-  c10::Event end(device.type(), c10::EventFlag::BACKEND_DEFAULT);
-  // The host queues the work meanwhile, so that the device does not wait for it between repeats.
+  // The host queues the work meanwhile, so that a GPU does not wait for it between repeats.
   Backend::For(device).Spin(kLaunchSeconds * (repeats + 10));
-  start.record(stream);
+  const Stamp start(device);
   for (int i = 0; i < repeats; ++i) work();
-  end.record(stream);
-  end.synchronize();
-  return start.elapsedTime(end) / 1e3 / repeats;
+  return start.SecondsUntil(Stamp(device)) / repeats;
 }
 
 // Appends what an op's time can depend on. Returns false for what cannot be copied or told apart.
