@@ -181,6 +181,8 @@ void Layout::UpdateOp(OpId op) {
   for (size_t i = 0; i < outputs.size(); ++i)
     found.push_back(FindAbsences(outputs[i], i, requests));
 
+  for (const Absences& absences : found) work_ += std::ssize(absences) * std::ssize(absences) / 8;
+
   // One rerun serves every output that is away at the time.
   std::ranges::sort(requests);
   OpList reruns;

@@ -74,7 +74,7 @@ class Layout {
   bool faulty() const { return faults_ > 0; }
   bool faulty(ValueId value) const { return values_[value].footprint.faulty; }
   // Counts the updates made so far: a clock that is the same on every machine.
-  int64_t work() const { return work_; }
+  int64_t work() const { return work_ + device_.visits() / kVisitsPerWork; }
 
   const Evictions& evictions(ValueId value) const { return values_[value].evictions; }
   const Absences& absences(ValueId value) const { return values_[value].footprint.absences; }
@@ -98,6 +98,8 @@ class Layout {
   void AppendReruns(OpId op, std::vector<Action>& actions) const { Walk(op, &actions); }
 
  private:
+  static constexpr int64_t kVisitsPerWork = 48;
+
   struct Read {
     OpId at;
     OpId reader;

@@ -50,12 +50,16 @@ absl::Status CheckInputs(const Profile& profile, const PlanOptions& options) {
 class Planner {
  public:
   Planner(const Profile& profile, const PlanOptions& options)
-      : step_(Digest(profile)),
+      : measured_(Digest(profile)),
+        step_(Digest(profile, HostTimes::kDoubted)),
         strategy_(options.strategy),
         effort_(options.effort),
         host_limit_bytes_(options.host_limit_bytes.value_or(profile.device.host_limit_bytes)) {}
 
-  const Step& step() const { return step_; }
+  const Step& step() const { return measured_; }
+  Cost Predict(const Outcome& outcome) const {
+    return Simulate(measured_, outcome.actions).value_or(outcome.cost);
+  }
   int64_t host_limit_bytes() const { return host_limit_bytes_; }
 
   // The fastest outcome inside the budget, or else the lowest.
@@ -103,9 +107,9 @@ class Planner {
                     ? SearchByMsps(step_, MeansOf(strategy_), limit_bytes)
                     : SearchFastest(step_, MeansOf(strategy_), limit_bytes, effort_ * kCurveEffort,
                                     {&outcome, 1});
-      curve.push_back({outcome.cost.peak_bytes, outcome.cost.step_seconds});
+      curve.push_back({outcome.cost.peak_bytes, Predict(outcome).step_seconds});
     }
-    curve.push_back({step_.peak_bytes, step_.seconds});
+    curve.push_back({step_.peak_bytes, measured_.seconds});
     std::ranges::sort(curve, {}, [](CurvePoint point) {
       return std::pair(point.peak_bytes, point.step_seconds);
     });
@@ -144,7 +148,8 @@ class Planner {
     return SearchFastest(step_, MeansOf(strategy), limit_bytes, effort, seeds);
   }
 
-  Step step_;
+  Step measured_;  // For predictions.
+  Step step_;      // For the search.
   Strategy strategy_;
   double effort_;
   int64_t host_limit_bytes_;
@@ -221,7 +226,8 @@ absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options
   }
   const Planner planner(profile, options);
   const Step& step = planner.step();
-  const Outcome outcome = planner.Solve(options.budget_bytes, options.settle);
+  Outcome outcome = planner.Solve(options.budget_bytes, options.settle);
+  outcome.cost = planner.Predict(outcome);
 
   Plan plan;
   plan.model = profile.model;

@@ -65,6 +65,22 @@ class Search {
     Offer();
   }
 
+  // Swaps every value through its longest gaps, which is the quickest way to the floor.
+  void StartFromSwaps(int64_t allowance) {
+    constexpr size_t kMostGaps = 8;
+    editor_.Load({});
+    Layout& layout = editor_.layout();
+    for (const ValueId value : editor_.evictable()) {
+      if (!editor_.Allows(value, Tactic::kSwap)) continue;
+      auto gaps = layout.Gaps(value);
+      std::ranges::stable_sort(gaps, {}, [](Range gap) { return gap.begin - gap.end; });
+      gaps.resize(std::min(gaps.size(), kMostGaps));
+      for (const Range gap : gaps) editor_.Put(value, gap.begin, Eviction{.method = Method::kSwap});
+    }
+    layout.Settle();
+    if (editor_.valid()) StartFrom(layout.choices(), allowance);
+  }
+
   // Tries the most promising cut, and further ones while `more` says so.
   void StartFromCuts(int64_t allowance, absl::FunctionRef<bool()> more) {
     if (!means_.recompute) return;
@@ -264,6 +280,7 @@ Outcome SearchFastest(const Step& step, Means means, int64_t limit_bytes, double
 
   search.StartFromCuts(allowance, early);
   if (!search.fits() || early()) search.StartFrom({}, allowance);
+  if (!search.fits()) search.StartFromSwaps(allowance);
   if (!seeds.empty() && worthwhile()) search.StartFrom(Choices(search.best().choices), allowance);
   if (worthwhile()) search.Improve(deadline());
   return std::move(search.best());
@@ -280,6 +297,7 @@ Outcome SearchLowest(const Step& step, Means means, double effort) {
     const int64_t limit_bytes =
         to_floor ? missed_bytes : missed_bytes + (lowest.cost.peak_bytes - missed_bytes) / 3;
     Search search(step, means, limit_bytes);
+    if (to_floor) search.StartFromSwaps(allowance);
     if (tries > 0) search.FitFrom(lowest.choices, allowance);
     if (!search.fits()) search.StartFromCuts(allowance, [] { return false; });
     if (!search.fits() && tries == 0) search.FitFrom({}, allowance);

@@ -65,6 +65,7 @@ Excess Skyline::Above(int64_t limit, Range range) const {
 
 void Skyline::Measure(size_t node, Range covered, int64_t limit, Range range,
                       Excess& excess) const {
+  ++visits_;
   const Node& here = nodes_[node];
   const Slot width = covered.end - covered.begin;
   if (here.least > limit && range.begin <= covered.begin && covered.end <= range.end) {

@@ -29,6 +29,9 @@ class Skyline {
   Excess Above(int64_t limit, Range range) const;
   Excess Above(int64_t limit) const { return Above(limit, {0, leaves_}); }
 
+  // The nodes that Above has looked at so far.
+  int64_t visits() const { return visits_; }
+
  private:
   // A node's figures include its own `added`, but not that of its ancestors.
   struct Node {
@@ -42,6 +45,7 @@ class Skyline {
   void Gather(size_t node, Slot width);
   void Measure(size_t node, Range covered, int64_t limit, Range range, Excess& excess) const;
 
+  mutable int64_t visits_ = 0;
   Slot size_;
   Slot leaves_;
   std::vector<Node> nodes_;  // A complete binary tree, with the root at 1.

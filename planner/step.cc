@@ -11,19 +11,60 @@ namespace {
 constexpr double kGpuCloneBytesPerSecond = 1e12;
 constexpr double kCpuCloneBytesPerSecond = 5e9;
 
-void DigestOps(const Profile& profile, Step& step) {
-  const std::vector<double> done = CumulativeSeconds(profile);
-  step.seconds = StepSeconds(profile);
-  const bool timed = !done.empty() && done.back() > step.seconds * 1e-9;
-  const double scale = timed ? step.seconds / done.back() : 0;
-  const double untimed_seconds = timed ? 0 : step.seconds / static_cast<double>(done.size());
+// Gives the ops the profile's times, scaled. Returns the time of the step.
+double SetTimes(const Profile& profile, double device_scale, double host_scale, Step& step) {
+  double host = 0;
+  double done = 0;
+  for (OpId id(0); id < step.ops.end_id(); ++id.index) {
+    StepOp& op = step.ops[id];
+    op.device_seconds = profile.graph[id].device_seconds * device_scale;
+    op.host_seconds = profile.graph[id].host_seconds * host_scale;
+    op.start_seconds = done;
+    host = (step.asynchronous ? host : done) + op.host_seconds;
+    done = std::max(done, host) + op.device_seconds;
+  }
+  return done;
+}
 
+// Makes the ops add up to the measured step. Measuring slows a GPU's host but not its kernels, so
+// any excess comes off the host's times first.
+void AnchorTimes(const Profile& profile, Step& step) {
+  constexpr int kHalvings = 16;
+  constexpr double kMostDeviceShare = 0.995;
+  step.seconds = StepSeconds(profile);
+  const double raw_seconds = SetTimes(profile, 1, 1, step);
+  if (raw_seconds <= step.seconds * 1e-9) {
+    for (OpId id(0); id < step.ops.end_id(); ++id.index) {
+      step.ops[id].device_seconds = step.seconds / static_cast<double>(step.ops.size());
+      step.ops[id].start_seconds = step.ops[id].device_seconds * id.index;
+    }
+    return;
+  }
+  double host_scale = 1;
+  if (step.asynchronous && raw_seconds > step.seconds) {
+    const double goal = std::max(step.seconds, SetTimes(profile, 1, 0, step) / kMostDeviceShare);
+    double least = 0;
+    for (int i = 0; i < kHalvings; ++i) {
+      const double middle = (least + host_scale) / 2;
+      (SetTimes(profile, 1, middle, step) > goal ? host_scale : least) = middle;
+    }
+  }
+  const double scale = step.seconds / SetTimes(profile, 1, host_scale, step);
+  SetTimes(profile, scale, scale * host_scale, step);
+}
+
+void DoubtHost(const Profile& profile, Step& step) {
+  constexpr double kMostHostShare = 0.7;
+  const double device = kMostHostShare * SetTimes(profile, 1, 0, step);
+  const double host = SetTimes(profile, 0, 1, step);
+  step.seconds = SetTimes(profile, 1, host > device ? device / host : 1, step);
+}
+
+void DigestOps(const Profile& profile, Step& step) {
   for (OpId id(0); id < step.ops.end_id(); ++id.index) {
     const Op& from = profile.graph[id];
     StepOp& op = step.ops[id];
-    op.device_seconds = from.device_seconds * scale + untimed_seconds;
-    op.host_seconds = from.host_seconds * scale;
-    if (id.index > 0) op.start_seconds = done[id.index - 1] * scale + untimed_seconds * id.index;
+
     op.start_bytes = from.start_bytes;
     op.peak_bytes = std::max({from.start_bytes, from.peak_bytes, from.end_bytes});
     op.inputs.assign(from.inputs.begin(), from.inputs.end());
@@ -54,7 +95,9 @@ void SetPrices(Step& step) {
     const auto weight = [&step](double busy_seconds) {
       return std::clamp((busy_seconds / step.seconds - 0.6) / 0.3, 0.05, 1.0);
     };
-    step.device_weight = weight(device);
+    // The host is timed less surely, and a dear rerun is a bad bet if the device was not idle after
+    // all.
+    step.device_weight = std::max(weight(device), 0.5);
     step.host_weight = weight(host);
   }
   for (StepOp& op : step.ops) {
@@ -125,12 +168,15 @@ double Step::CloneSeconds(int64_t bytes) const {
          (asynchronous ? kGpuCloneBytesPerSecond : kCpuCloneBytesPerSecond);
 }
 
-Step Digest(const Profile& profile) {
+Step Digest(const Profile& profile, HostTimes host) {
   Step step;
   step.asynchronous = profile.device.asynchronous();
   step.ops.resize(profile.graph.ops.size());
   step.values.resize(profile.graph.values.size());
   const OpId end = step.ops.end_id();
+  AnchorTimes(profile, step);
+  if (step.asynchronous && profile.steps.empty() && host == HostTimes::kDoubted)
+    DoubtHost(profile, step);
   DigestOps(profile, step);
   SetPrices(step);
   for (ValueId id(0); id < step.values.end_id(); ++id.index) {

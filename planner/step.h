@@ -98,8 +98,12 @@ struct Step {
   double CloneSeconds(int64_t bytes) const;
 };
 
+// Without a timed step, nothing confirms that a GPU really waits for its host. A search that doubts
+// it does not count on idle time to hide reruns.
+enum class HostTimes : uint8_t { kTrusted, kDoubted };
+
 // `profile` must pass CheckProfile.
-Step Digest(const Profile& profile);
+Step Digest(const Profile& profile, HostTimes host = HostTimes::kTrusted);
 
 }  // namespace lowtide::core
 

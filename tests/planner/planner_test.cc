@@ -83,6 +83,19 @@ TEST(Planner, NeverLosesToRecomputeOnASlowLink) {
   }
 }
 
+TEST(Planner, DoesNotBetOnIdleTimeThatNoTimedStepConfirms) {
+  const Profile real = Transformer(8, /*language_model=*/false);
+  Profile inflated = real;
+  for (Op& op : inflated.graph.ops) op.host_seconds *= 40;
+  const Plan plan = MakePlan(inflated, Share(real, 50)).value();
+  EXPECT_LE(Simulate(real, plan.actions)->step_seconds,
+            1.02 * MakePlan(real, Share(real, 50))->step_seconds);
+}
+
+TEST(Planner, ReachesTheFloorOfALongChain) {
+  EXPECT_EQ(MakePlan(Chain(1500), {.effort = 0.1, .settle = true})->peak_bytes, 3 * kMiB);
+}
+
 TEST(Planner, StaysUnderTheHostLimit) {
   const Profile profile = Transformer(8, /*language_model=*/false);
   PlanOptions options = Share(profile, 50);

@@ -67,6 +67,14 @@ TEST(Simulator, EmptyPlanPredictsTheMeasuredStep) {
   }
 }
 
+TEST(Simulator, TakesTimeThatMeasuringAddedOffTheHost) {
+  Profile profile = Chain("cuda");
+  for (Op& op : profile.graph.ops) op.host_seconds = 5;
+  profile.steps = {{.forward_seconds = 12.5}};
+  EXPECT_NEAR(Simulate(profile, {})->step_seconds, 12.5, 1e-9);
+  EXPECT_NEAR(Simulate(profile, RecomputeB())->step_seconds, 14.5, 1e-2);
+}
+
 TEST(Simulator, CpuPaysForEveryCopy) {
   const Cost cost = Simulate(Chain("cpu"), SwapB(3, 6)).value();
   EXPECT_NEAR(cost.step_seconds, 13, 1e-3);
