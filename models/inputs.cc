@@ -79,7 +79,7 @@ absl::StatusOr<IValue> ReadNumpy(const std::string& path, int64_t file_bytes) {
       {"|u1", at::kByte},
       {"|b1", at::kBool},
   }};
-  const auto damaged = absl::InvalidArgumentError(
+  absl::Status damaged = absl::InvalidArgumentError(
       absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
   std::ifstream file(path, std::ios::binary);
   std::string header;
@@ -105,7 +105,7 @@ absl::StatusOr<IValue> ReadNumpy(const std::string& path, int64_t file_bytes) {
 
   const bool fortran = absl::StrContains(HeaderField(header, "fortran_order", ':', ','), "True");
   if (fortran) std::ranges::reverse(shape);
-  const at::Tensor tensor = at::empty(shape, type->second);
+  at::Tensor tensor = at::empty(shape, type->second);
   file.read(static_cast<char*>(tensor.data_ptr()), static_cast<std::streamsize>(tensor.nbytes()));
   if (!file) return damaged;
   if (!fortran) return tensor;
