@@ -54,7 +54,7 @@ void Train(const char* model_path, const char* plan_path) {
     for (const auto& batch : *loader) train_on(batch);
     return;
   }
-  lowtide::Budget budget(lowtide::Options{.plan = plan_path});
+  lowtide::Budget budget(lowtide::Options{.plan = plan_path, .device = "cpu"});
   for (const auto& batch : *loader) {
     const auto step = budget.Step();
     train_on(batch);

@@ -1,0 +1,41 @@
+"""The models that only the Python package's command opens."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from device import DEVICE, SCALE
+from nets import ROWS, WIDTH, batch, net
+
+NETS = Path(__file__).with_name("nets.py")
+
+
+def train(model):
+    options = ["--input", f"{ROWS * SCALE}x{WIDTH}", "--device", DEVICE, "--deterministic"]
+    command = ["train", model, *options, "--budget", "50%", "--verify", "--json"]
+    return subprocess.run([sys.executable, "-m", "lowtide", *command], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("kind", ["function", "pt2"])
+def test_it_trains_at_half_its_memory(kind, tmp_path):
+    if kind == "pt2":
+        torch.export.save(torch.export.export(net(), (batch(),)), tmp_path / "net.pt2")
+    done = train(tmp_path / "net.pt2" if kind == "pt2" else f"{NETS}:net")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["identical"]
+    assert result["peak_bytes"] <= result["baseline_peak_bytes"] / 2
+
+
+@pytest.mark.parametrize(
+    ("model", "advice"), [(f"{NETS}:batch", "Return a torch.nn.Module"), ("none.pt2", "none.pt2")]
+)
+def test_what_is_no_model_is_refused(model, advice):
+    done = train(model)
+    assert done.returncode == 2
+    assert advice in done.stderr
+    assert "Traceback" not in done.stderr
