@@ -266,6 +266,8 @@ void BindGovernor(py::module_& module) {
       }))
       .def("check", [](const GovernorOptions& options, const py::object& subject) {
         if (options.plan) OrThrow(CheckPlanIsFor(*options.plan, ToSubject(subject)));
+        // A CPU's memory is counted from here on. The model may yet move, so no error is final.
+        ChooseDevice(ToSubject(subject)).IgnoreError();
       });
 
   py::class_<Governor>(module, "Governor")

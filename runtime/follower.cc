@@ -308,6 +308,10 @@ void Follower::DrainDiscarded() {
     ledger_.Unsave(*slot);
     --saved_tensors_;
     observer().OnUnsaved(*value);
+    // A backward pass that fails never comes to the plan's own releases.
+    if (saved_tensors_ == 0 && step_ && step_->plan && step_->phase == Phase::kBackward) {
+      step_->plan->ReleaseHolds();
+    }
   }
 }
 

@@ -132,6 +132,10 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
   // Custom autograd functions and compiled regions run with grad mode off, and may run raw kernels.
   const bool records = forward && c10::GradMode::is_enabled();
   if (forward && !records) ledger_.Barrier();
+  if (forward && step_->bytes_after_op) {
+    step_->unseen_bytes =
+        std::max(step_->unseen_bytes, backend_.AllocatedBytes() - *step_->bytes_after_op);
+  }
   op.observer = &observer();
   op.observer->BeforeOp(call);
   op.other_stream = CurrentStream(device_) != ledger_.compute();
@@ -144,7 +148,9 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
       if (!op.planned && step_->phase != Phase::kOptimizer) ++step_->stats.unmatched_ops;
     }
     if (records && op.all_plain && !op.other_stream) RecordRecipe(call, op);
-    MakeRoom(NeedOf(call, op));
+    Need need = NeedOf(call, op);
+    if (forward) need.possible_bytes += step_->unseen_bytes;
+    MakeRoom(need);
   }
   const bool refills = step_ && step_->phase != Phase::kOptimizer && !records &&
                        (call.op.copies || call.op.role == OpTraits::Role::kForeign);
@@ -228,13 +234,26 @@ void Follower::RecordRecipe(const Call& call, PendingOp& op) {
 Need Follower::NeedOf(const Call& call, PendingOp& op) {
   Need need;
   op.known_bytes = needs_.Recall(op.sizes);
-  if (op.known_bytes) {
+  if (call.op.growth == OpTraits::Growth::kSelection) {
+    need = {op.known_bytes.value_or(0), GuessOutputBytes(call.op, call.arguments())};
+    need.possible_bytes = std::max(need.possible_bytes, need.likely_bytes);
+  } else if (op.known_bytes) {
     need = {*op.known_bytes, *op.known_bytes};
   } else {
     op.guess_bytes = GuessOutputBytes(call.op, call.arguments());
     need = needs_.Estimate(op.signature, op.guess_bytes);
     if (call.op.growth == OpTraits::Growth::kMatmul) need.possible_bytes += backend_.LibraryBytes();
-    if (op.planned) need.likely_bytes = need.possible_bytes = step_->plan->NeedBytes(op.planned);
+    if (call.op.growth == OpTraits::Growth::kConvolution) {
+      // Its library may first copy the input into another layout, with the channels padded.
+      const at::Tensor& input = call.arguments()[0].toTensor();
+      need.possible_bytes += 2 * input.numel() * input.element_size();
+    }
+    if (op.planned) {
+      // One op can be far larger than planned in a step that is not, as an expert's is.
+      need.likely_bytes = need.possible_bytes =
+          std::max(step_->plan->NeedBytes(op.planned),
+                   needs_.Scale(op.signature, op.guess_bytes).value_or(0));
+    }
   }
   for (const PendingOp::Write& write : op.writes) {
     const int64_t rescue = write.before ? Ledger::OverwriteBytes(*write.before) : 0;
@@ -307,6 +326,7 @@ void Follower::Finish(const Call& call, PendingOp& op) {
   }
   if (op.recipe) op.recipe->need_bytes = need_bytes + (call.op.random ? kGeneratorStateBytes : 0);
   if (!step_) return;
+  if (!step_->plan) step_->bytes_after_op = backend_.AllocatedBytes();
 
   if (op.planned) {
     for (int output = 0; output < std::ssize(op.outputs); ++output) {

@@ -25,11 +25,16 @@ class NeedTable {
   }
 
   // For new sizes: scales a guess at the outputs by how the op's last such guess turned out.
-  Need Estimate(uint64_t signature, int64_t guess_bytes) const {
+  std::optional<int64_t> Scale(uint64_t signature, int64_t guess_bytes) const {
     const auto found = ratios_.find(signature);
-    if (found == ratios_.end()) return {guess_bytes, kUnknownRatio * guess_bytes};
-    const auto bytes = static_cast<int64_t>(found->second * static_cast<double>(guess_bytes));
-    return {std::min(bytes, guess_bytes), bytes + bytes / 4};
+    if (found == ratios_.end()) return std::nullopt;
+    return static_cast<int64_t>(found->second * static_cast<double>(guess_bytes));
+  }
+
+  Need Estimate(uint64_t signature, int64_t guess_bytes) const {
+    const std::optional<int64_t> bytes = Scale(signature, guess_bytes);
+    if (!bytes) return {guess_bytes, kUnknownRatio * guess_bytes};
+    return {std::min(*bytes, guess_bytes), *bytes + *bytes / 4};
   }
 
   void Learn(uint64_t call, int64_t bytes) {

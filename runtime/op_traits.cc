@@ -40,6 +40,9 @@ OpTraits::Growth GrowthOf(std::string_view name) {
   if (IsOneOf(name, {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"})) {
     return Growth::kMatmul;
   }
+  if (StartsWithOneOf(name, {"nonzero", "masked_select", "unique", "_unique"})) {
+    return Growth::kSelection;
+  }
   if (IsOneOf(name, {"convolution", "_convolution"})) return Growth::kConvolution;
   return IsOneOf(name, {"embedding", "index", "index_select"}) ? Growth::kLookup
                                                                : Growth::kBroadcast;
@@ -72,6 +75,11 @@ double BroadcastElements(const Operands& tensors) {
 
 double GuessElements(const OpTraits& op, c10::ArrayRef<c10::IValue> arguments,
                      const Operands& tensors) {
+  if (op.growth == OpTraits::Growth::kSelection && !tensors.empty()) {
+    // At worst, an index along each dimension for every element.
+    const auto bytes_each = static_cast<double>(tensors[0]->dim() * sizeof(int64_t));
+    return BroadcastElements(tensors) * bytes_each / static_cast<double>(tensors[0]->itemsize());
+  }
   if (op.growth == OpTraits::Growth::kBroadcast || tensors.size() < 2) {
     return BroadcastElements(tensors);
   }

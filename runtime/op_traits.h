@@ -26,7 +26,13 @@ struct OpTraits {
     kStatistics,
   };
   // How its outputs can outgrow its inputs.
-  enum class Growth : uint8_t { kBroadcast, kMatmul, kConvolution, kLookup };
+  enum class Growth : uint8_t {
+    kBroadcast,
+    kMatmul,
+    kConvolution,
+    kLookup,
+    kSelection,  // By the input's contents, so that equal sizes do not mean equal needs.
+  };
 
   explicit OpTraits(const c10::OperatorHandle& op);
 

@@ -19,8 +19,10 @@ PlanRunner::PlanRunner(PlanCursor& cursor, Ledger& ledger, SwapTier* tier)
   cursor_.Rewind();
 }
 
-PlanRunner::~PlanRunner() {
-  for (const TrackedPtr& value : holds_) ledger_.Release(value);
+PlanRunner::~PlanRunner() { ReleaseHolds(); }
+
+void PlanRunner::ReleaseHolds() {
+  for (const TrackedPtr& value : std::exchange(holds_, {})) ledger_.Release(value);
 }
 
 void PlanRunner::CatchUp() {

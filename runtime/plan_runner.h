@@ -26,6 +26,9 @@ class PlanRunner {
   // Does what is due before the next op. A node unpacks its tensors before its first op shows.
   void CatchUp();
 
+  // Lets go of all that is held as a source for reruns.
+  void ReleaseHolds();
+
   // Does the same, and gives the planned op that this one is, if any.
   OpId BeforeOp(uint64_t signature);
   void Bind(OpId op, int output, const TrackedPtr& value);

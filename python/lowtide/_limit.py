@@ -1,6 +1,7 @@
 """A budget that lives on a model, and finds the training loop's steps by itself."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils import _pytree
 
 from . import _core, _subject
-from ._budget import Governed, Path, Size, is_over, is_past_backward
+from ._budget import BudgetWarning, Governed, Path, Size, is_over, is_past_backward
 
 # The ways into a model. `_call_impl` is around the model's hooks, where FSDP gathers its weights;
 # PEFT calls `forward` itself; a Lightning module's `training_step` may call neither.
@@ -69,7 +70,18 @@ class Limit(Governed):
             self._end()
 
     def _call(self, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._running or not self._entries or _core.in_backward():
+        if self._running or not self._entries:
+            return entry.method(*args, **kwargs)
+        if _core.in_backward():
+            if self._governor is None and not self._noted_checkpoint:
+                self._noted_checkpoint = True
+                warnings.warn(
+                    "The budget is not kept: the whole model runs inside a reentrant checkpoint, "
+                    "out of Lowtide's sight. Remove that checkpoint() call, or put the limit on "
+                    "the module that makes it.",
+                    BudgetWarning,
+                    stacklevel=3,
+                )
             return entry.method(*args, **kwargs)
         if not torch.is_grad_enabled():
             self._end_lingering(is_over)
