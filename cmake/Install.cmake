@@ -25,11 +25,9 @@ if(SKBUILD)
 else()
   set(prefix "")
   set(installed_torch_root ${TORCH_ROOT})
-  if(TARGET lowtide_command)
   set_target_properties(lowtide lowtide_command PROPERTIES
     INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS lowtide_command DESTINATION bin)
-  endif()
 endif()
 
 install(TARGETS lowtide EXPORT lowtideTargets

@@ -13,13 +13,11 @@ set(package ${PROJECT_BINARY_DIR}/python/lowtide)
 
 # pybind11 is the copy among torch's headers: tensors cross only between equal versions of it.
 file(GLOB sources CONFIGURE_DEPENDS python/*.cc)
-if(sources)
-  Python_add_library(lowtide_python MODULE WITH_SOABI ${sources})
-  set_target_properties(lowtide_python PROPERTIES
-    OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(lowtide_python PRIVATE
-    lowtide lowtide_common ${TORCH_ROOT}/lib/libtorch_python.so)
-endif()
+Python_add_library(lowtide_python MODULE WITH_SOABI ${sources})
+set_target_properties(lowtide_python PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(lowtide_python PRIVATE
+  lowtide lowtide_common ${TORCH_ROOT}/lib/libtorch_python.so)
 
 # torch.__version__, without the seconds that importing torch takes.
 file(STRINGS ${TORCH_ROOT}/version.py line REGEX "^__version__")
