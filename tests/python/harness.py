@@ -15,11 +15,11 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
-import lowtide
 import numpy as np
 import pytest
 import torch
 
+import lowtide
 from device import ON_GPU, Counter, Lap
 
 # `half` allows half of the activation memory. The others cannot be met, so all that can be evicted

@@ -118,7 +118,8 @@ def test_a_forward_never_followed_by_backward(run):
     train(run, model, forward)
 
 
-@same_as_plain
+# A Budget guards its block, and here the peak comes after that.
+@same_as_plain(saves=False)
 def test_a_backward_after_the_budget_has_closed(run):
     model, budget = net(), run.budget()
 

@@ -25,24 +25,22 @@ def test_a_first_batch_that_fits_then_ones_that_do_not(run):
 
 
 def test_new_lengths_are_not_each_measured():
-    measurements = set()
+    measured = []
 
     def scenario(run):
         model = run.limit(net())
-        rows = random.sample(range(ROWS * 3 // 4, ROWS), 16)
-
-        def forward():
-            if run.limited and run.tide.profile is not None:
-                measurements.add(run.tide.profile.step_seconds)
-            return loss_of(model(batch(rows.pop())))
-
-        train(run, model, forward, steps=len(rows))
+        if run.limited:
+            model[0].register_forward_hook(lambda *_: measured.append(run.tide._governor.measuring))
+        rows = random.sample(range(ROWS * 3 // 4, ROWS), 32)  # No two are the same.
+        train(run, model, lambda: loss_of(model(batch(rows.pop()))), steps=len(rows))
 
     plain = execute(scenario)
     limited = execute(scenario, plain.half)
     assert_same(plain, limited)
     assert_within(plain.half, limited)
-    assert 1 <= len(measurements) <= 4
+    # Early steps keep setting records for length. Once the range is known, measuring must be rare.
+    assert measured[0]
+    assert sum(measured[16:]) <= 1, measured
 
 
 class DroppedBlock(Block):

@@ -2,12 +2,12 @@
 
 import functools
 
-import lowtide
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+import lowtide
 from harness import assert_same, execute, same_as_plain
 from nets import ROWS, Block, batch, language_loss, llama, loss_of, net, simple, train
 

@@ -17,7 +17,9 @@ NETS = Path(__file__).with_name("nets.py")
 def train(model):
     options = ["--input", f"{ROWS * SCALE}x{WIDTH}", "--device", DEVICE, "--deterministic"]
     command = ["train", model, *options, "--budget", "50%", "--verify", "--json"]
-    return subprocess.run([sys.executable, "-m", "lowtide", *command], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "lowtide", *command], capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("kind", ["function", "pt2"])

@@ -5,10 +5,10 @@ import gc
 import resource
 import signal
 
-import lowtide
 import pytest
 import torch
 
+import lowtide
 from harness import assert_same, assert_within, execute, same_as_plain
 from nets import adamw, batch, loss_of, net, net_around, simple, train
 

@@ -2,10 +2,10 @@
 
 import re
 
-import lowtide
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import lowtide
 from device import Counter
 from harness import assert_same, assert_within, execute, same_as_plain
 from nets import ROWS, STEPS, adamw, batch, loss_of, net, simple, train

@@ -5,10 +5,10 @@ import gc
 import random
 from pathlib import Path
 
-import lowtide
 import pytest
 import torch
 
+import lowtide
 from device import DEVICE, ON_GPU
 from harness import assert_same, assert_within, execute
 from nets import ROWS, adamw, batch, loss_of, net

@@ -134,7 +134,11 @@ def through_torch_save(model):
 
 
 def through_pickle(model):
-    return pickle.loads(pickle.dumps(model))
+    twin = pickle.loads(pickle.dumps(model))
+    # On a CPU, pickle takes memory from an allocator that cannot be replaced, and so not counted.
+    for parameter in twin.parameters():
+        parameter.data = parameter.data.clone()
+    return twin
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle, through_torch_save])

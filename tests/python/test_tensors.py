@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from device import DEVICE, ON_GPU
 from harness import same_as_plain
@@ -118,6 +119,19 @@ def test_a_raw_kernel_fills_an_empty_tensor_outside_a_custom_function(run, write
     train(run, run.limit(net_around(gate)), steps=3)
 
 
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("read_first", [False, True])
+@same_as_plain
+def test_a_raw_kernel_overwrites_a_result_outside_a_custom_function(run, read_first, write):
+    def activation(x):
+        y = x * 2
+        before = (y + 1).sin() if read_first else 0
+        write(y, x.detach().tanh())
+        return before + (y + 1).sin()
+
+    train(run, run.limit(net_around(activation)))
+
+
 @same_as_plain
 def test_a_kv_cache_that_carries_gradients_between_chunks(run):
     model = run.limit(llama())
@@ -224,6 +238,29 @@ UNUSUAL = {
 @same_as_plain
 def test_unusual_tensors(run, kind):
     train(run, run.limit(net_around(UNUSUAL[kind])), steps=3)
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+@same_as_plain
+def test_ops_inside_a_dispatch_mode_overwrite_a_source(run):
+    def activation(x):
+        y = x * 2
+        before = (y + 1).sin()
+        with PassThrough():
+            y.add_(torch.rand_like(y))
+        return before + (y + 1).sin()
+
+    train(run, run.limit(net_around(activation)), steps=3)
+
+
+@same_as_plain
+def test_a_dispatch_mode_around_the_whole_step(run):
+    with PassThrough():
+        train(run, run.limit(net()), steps=3)
 
 
 @same_as_plain
