@@ -8,7 +8,7 @@ A step is forward, the loss and backward. The parts:
     profile   the profile against the allocator's peak and an unprofiled step
     limit     `limit` at shares of the plain peak: start-up, step time, peak and predictions
     capped    BERT with AdamW at three times its batch, in 24 GiB with 16 GiB to swap to
-    slowest   the saved profile's ten slowest ops against torch.profiler
+    slowest   the profile's ten slowest ops against torch.profiler
 """
 
 import argparse
@@ -111,8 +111,9 @@ def check_profile(work: Workload, path: Path) -> Result:
 
 
 def check_slowest(work: Workload, path: Path) -> Result:
+    # Profiled anew, as a GPU's clock falls when it is hot.
+    lowtide.profile(work.step).save(path)
     ops = json.loads(path.read_text())["ops"]
-    work.measure(steps=1)
     theirs = torch_profiler_seconds(work, {op["name"] for op in ops})
 
     # As in the profile's own table, calls with the same arguments are one row.
@@ -206,7 +207,7 @@ def main() -> None:
         print(f"{label:18}", "  ".join(shown), flush=True)
 
     def run(name: str, part: str) -> None:
-        example, path = EXAMPLES[args.size][name], args.output / f"{name}-eager.json"
+        example, path = EXAMPLES[args.size][name], args.output / f"{name}-{part}.json"
         if part == "capped":
             if name == "bert" and device == "cuda":
                 record("bert capped", check_capped(example, device))

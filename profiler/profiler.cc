@@ -71,7 +71,7 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
 
   int64_t done = 0;
   const int64_t total =
-      options.warmup_steps + 1 + options.timed_steps + (options.op_bench != nullptr ? 1 : 0);
+      options.warmup_steps + 2 + options.timed_steps + (options.op_bench != nullptr ? 1 : 0);
   const auto run = [&](const StepOptions& step_options) {
     if (options.progress) options.progress(done++, total);
     return Follow(step, subject, device, step_options);
@@ -99,11 +99,20 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
   if (swaps) TimeSwaps(*tier, profile.graph);
 
   const bool fits = !swaps && PeakBytes(profile) <= ceiling_bytes;
+  std::vector<PhaseTimer> timers;
   for (int i = 0; fits && i < options.timed_steps; ++i) {
-    PhaseTimer timer(device);
-    LOWTIDE_RETURN_IF_ERROR(run({.observer = &timer, .phases_only = true}));
-    profile.steps.push_back(timer.Finish());
-    timer.Calibrate(profile.graph);
+    LOWTIDE_RETURN_IF_ERROR(run({.observer = &timers.emplace_back(device), .phases_only = true}));
+  }
+  if (!timers.empty()) {
+    // The ops are timed again with nothing else recorded, on a device that is as busy, and so as
+    // hot, as in training.
+    OpTimer timer(device);
+    guarded.observer = &timer;
+    LOWTIDE_RETURN_IF_ERROR(run(guarded));
+    timer.Fill(profile.graph);
+    for (const PhaseTimer& each : timers) profile.steps.push_back(each.Finish());
+    std::ranges::sort(timers, {}, [](const auto& each) { return each.Finish().total_seconds(); });
+    timers[timers.size() / 2].Calibrate(profile.graph);
   }
   if (options.op_bench != nullptr) {
     options.op_bench->Start(device);

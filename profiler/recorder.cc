@@ -193,16 +193,16 @@ void Recorder::WatchGradient(const at::TensorBase& leaf, ValueId parameter) {
 }
 
 void Recorder::BeforeKernel() {
-  if (!overflowed()) timer_.StartKernel();
+  if (!overflowed()) timer_.BeforeKernel();
 }
 
 void Recorder::AfterKernel() {
-  if (!overflowed()) timer_.StopKernel();
+  if (!overflowed()) timer_.AfterKernel();
 }
 
 void Recorder::AfterOp(const SeenOp& seen) {
   if (overflowed()) return;
-  timer_.Commit();
+  timer_.AfterOp(seen);
   pending_.signature = seen.signature;
   pending_.start_bytes = seen.start_bytes;
   pending_.peak_bytes = seen.peak_bytes;

@@ -31,8 +31,8 @@ class Recorder : public Observer {
   bool overflowed() const { return std::ssize(graph_.ops) >= kMostOps; }
 
   void OnPhase(Phase phase) override { phase_ = phase; }
-  void OnEnter() override { timer_.Pause(); }
-  void OnLeave() override { timer_.Resume(); }
+  void OnEnter() override { timer_.OnEnter(); }
+  void OnLeave() override { timer_.OnLeave(); }
   void BeforeOp(const Call& call) override;
   void OnInput(const TrackedPtr& value, const at::TensorBase& tensor) override;
   void BeforeKernel() override;

@@ -27,7 +27,8 @@ double Since(Clock::time_point start) {
 
 Stamp::Stamp(c10::Device device) : host_time_(Clock::now()) {
   if (device.is_cpu()) return;
-  event_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  // The flag for an event that keeps time; its name differs between releases.
+  event_.emplace(device.type(), static_cast<c10::EventFlag>(1));
   event_->record(CurrentStream(device));
 }
 
@@ -44,30 +45,31 @@ double Stamp::HostSecondsUntil(const Stamp& later) const {
 
 OpTimer::OpTimer(c10::Device device) : device_(device), backend_(Backend::For(device)) {}
 
-void OpTimer::Pause() {
+void OpTimer::OnEnter() {
   if (resumed_) pending_host_seconds_ += Since(*std::exchange(resumed_, std::nullopt));
 }
 
-void OpTimer::Resume() { resumed_ = Clock::now(); }
+void OpTimer::OnLeave() { resumed_ = Clock::now(); }
 
-void OpTimer::StartKernel() {
-  Pause();
+void OpTimer::BeforeKernel() {
+  OnEnter();
   while (in_flight_.size() > kMostOpsAhead) ReadOldest();
   if (in_flight_.size() < kLeastOpsAhead ||
       in_flight_[in_flight_.size() - kLeastOpsAhead].stop.Reached()) {
     backend_.Spin(kIdleWorkSeconds);
   }
   start_.emplace(device_);
-  if (!device_.is_cpu()) Resume();  // There, the call is the launch.
+  if (!device_.is_cpu()) OnLeave();  // There, the call is the launch.
 }
 
-void OpTimer::StopKernel() {
-  Pause();
+void OpTimer::AfterKernel() {
+  OnEnter();
   stop_.emplace(device_);
 }
 
-void OpTimer::Commit() {
+void OpTimer::AfterOp(const SeenOp& op) {
   if (!start_ || !stop_) return;
+  signatures_.push_back(op.signature);
   host_seconds_.push_back(std::exchange(pending_host_seconds_, 0));
   in_flight_.push_back({*std::move(start_), *std::move(stop_)});
 }
@@ -96,6 +98,7 @@ double OpTimer::BracketSeconds() {
 }
 
 void OpTimer::Fill(Graph& graph) {
+  if (!std::ranges::equal(signatures_, graph.ops, {}, {}, &Op::signature)) return;
   while (!in_flight_.empty()) ReadOldest();
   const double bracket_seconds = BracketSeconds();
   for (size_t op = 0; op < graph.ops.size(); ++op) {

@@ -36,19 +36,17 @@ class Stamp {
 };
 
 // Times the ops of one step, on the host and on the device, leaving out Lowtide's own time.
-class OpTimer {
+class OpTimer : public Observer {
  public:
   explicit OpTimer(c10::Device device);
 
-  // The host passes from the program to Lowtide, and back.
-  void Pause();
-  void Resume();
+  void OnEnter() override;
+  void OnLeave() override;
+  void BeforeKernel() override;
+  void AfterKernel() override;
+  void AfterOp(const SeenOp& op) override;
 
-  void StartKernel();
-  void StopKernel();
-  // Gives the last kernel's times to the graph's next op. An op that threw gets none.
-  void Commit();
-
+  // Gives the graph's ops their times, unless the step ran other ops than those.
   void Fill(Graph& graph);
 
  private:
@@ -67,6 +65,7 @@ class OpTimer {
   std::optional<Stamp> start_;
   std::optional<Stamp> stop_;
   std::deque<Bracket> in_flight_;
+  std::vector<uint64_t> signatures_;
   std::vector<double> host_seconds_;
   std::vector<double> device_seconds_;
 };
