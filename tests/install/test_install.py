@@ -20,7 +20,8 @@ ENVIRONMENT["PATH"] = os.pathsep.join(p for p in os.get_exec_path() if Path(p) !
 LIMITED_RUN = """
 import sys, torch, lowtide
 assert lowtide.__file__.startswith(sys.prefix), lowtide.__file__
-model = torch.nn.Sequential(*(m for _ in range(12) for m in (torch.nn.Linear(8, 8), torch.nn.GELU())))
+nn = torch.nn
+model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(12)))
 x = torch.randn(4096, 8)
 
 def gradient():
@@ -50,7 +51,8 @@ def call(*command, cwd=None, **variables):
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.pt"
     torch.manual_seed(0)
-    layers = [m for _ in range(32) for m in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
+    # Large enough to rise above the memory that loading LibTorch takes for a moment.
+    layers = [m for _ in range(64) for m in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
     torch.jit.script(torch.nn.Sequential(*layers, torch.nn.Dropout(0.1))).save(path)
     return path
 
@@ -66,9 +68,9 @@ def check_cpp_project(prefix, command, model, folder):
     assert "/Python.h" not in headers
 
     step = ["--input", "8192x64", "--optimizer", "sgd", "--device", "cpu"]
-    call(command, "profile", model, *step, "-o", "profile.json", "--json", cwd=folder)
-    free = json.loads(call(command, "plan", "profile.json", "--budget=100%", "--json", cwd=folder))
-    call(command, "plan", "profile.json", "--budget=50%", "-o", "plan.json", cwd=folder)
+    profile = call(command, "profile", model, *step, "-o", "profile.json", "--json", cwd=folder)
+    call(command, "plan", "profile.json", "--budget=50%", "-o", "half.json", cwd=folder)
+    call(command, "plan", "profile.json", "--budget=100%", "-o", "whole.json", cwd=folder)
 
     def train(*plan):
         # The kernel's count of resident memory, with malloc told to give freed tensors back.
@@ -78,10 +80,12 @@ def check_cpp_project(prefix, command, model, folder):
         )
         return losses.splitlines(), int((folder / "kib").read_text()) * 1024
 
-    (plain_losses, plain_bytes), (losses, limited_bytes) = train(), train("plan.json")
+    (plain_losses, _), (losses, half_bytes) = train(), train("half.json")
     assert len(losses) == 4
     assert losses == plain_losses
-    assert plain_bytes - limited_bytes > 0.4 * free["peak_bytes"]
+    # Both of these runs have the same code and tables resident, so they differ by their tensors.
+    _, whole_bytes = train("whole.json")
+    assert whole_bytes - half_bytes > 0.45 * json.loads(profile)["peak_bytes"]
 
 
 @pytest.fixture(scope="module")
