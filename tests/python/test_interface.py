@@ -97,9 +97,9 @@ def test_a_percentage_is_of_the_unplanned_peak(plain):
 
 @pytest.mark.parametrize("budget", ["", "lots", "-1GiB", "20 parsecs", "0%", -1])
 def test_a_bad_budget_is_refused_at_once(budget):
-    with pytest.raises(ValueError, match="20GiB|50%"):
+    with pytest.raises(ValueError, match=r"20GiB|50%"):
         lowtide.limit(net(), budget)
-    with pytest.raises(ValueError, match="20GiB|50%"):
+    with pytest.raises(ValueError, match=r"20GiB|50%"):
         lowtide.Budget(budget)
 
 
