@@ -12,7 +12,7 @@ export PATH=$LOWTIDE_BUILD:$venv/bin:$PATH
 export PYTHONPATH=$LOWTIDE_BUILD/python${PYTHONPATH:+:$PYTHONPATH}
 
 # One compiler for each core, as far as memory allows: LibTorch's headers take up to 2 GiB in each.
-jobs=$(awk -v cores="$(nproc)" \
+jobs=$(awk -v cores="$(env -u OMP_NUM_THREADS nproc)" \
   '/^MemAvailable/ { n = int($2 / 2^21); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 
 # Installs those of the named Debian packages that are missing.
