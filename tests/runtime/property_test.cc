@@ -124,11 +124,11 @@ TEST(PropertyTest, StalePlansChangeNothing) {
 TEST(PropertyTest, EvictingOnDemandChangesNothing) {
   StepStats total;
   for (uint32_t seed = 0; seed < kSeeds; ++seed) {
-    const int64_t budget_bytes = AllocatedBytes(TestDevice()) + (seed % 10) * 20 * kKiB;
+    const int64_t budget_bytes = AllocatedBytes(TestDevice()) + 20 * kKiB * (seed % 10);
     ExpectPlainResults(
         seed, 0,
         {.budget = BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = budget_bytes},
-         .host_limit_bytes = (seed % 3) * 40 * kKiB},
+         .host_limit_bytes = 40 * kKiB * (seed % 3)},
         total);
   }
   EXPECT_GT(total.swapped_bytes, 0);
