@@ -27,7 +27,7 @@ x = torch.randn(4096, 8)
 def gradient():
     model.zero_grad()
     model(x).square().mean().backward()
-    return model[0].weight.grad
+    return model[0][0].weight.grad
 
 expected = gradient()
 tide = lowtide.limit(model, "50%", strict=True)
