@@ -50,6 +50,9 @@ class Backend {
   // What a matmul library allocates for itself when a thread first calls it.
   virtual int64_t LibraryBytes() const { return 0; }
 
+  // The most that a library is expected to take as a workspace, for operands of this size.
+  virtual int64_t WorkspaceBytes(int64_t /*operand_bytes*/) const { return 0; }
+
   // Starts counting a storage that the count lacks, and returns the bytes added.
   virtual int64_t Adopt(const c10::Storage& /*storage*/) { return 0; }
   // Stops counting adopted storages that are gone.

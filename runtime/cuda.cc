@@ -132,9 +132,13 @@ class CudaBackend final : public Backend {
     return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
   }
   // A large block is handed out whole unless over 1 MiB of it would be left. Few ops take more
-  // than three such blocks.
-  int64_t JitterBytes(int64_t bytes) const override { return std::min(bytes / kMiB, 3L) * kMiB; }
+  // than six such blocks.
+  int64_t JitterBytes(int64_t bytes) const override { return std::min(bytes / kMiB, 6L) * kMiB; }
   int64_t LibraryBytes() const override { return 34 * kMiB; }  // cuBLAS and cuBLASLt on Hopper.
+  // With few channels, cuDNN's can be tens of times its operands.
+  int64_t WorkspaceBytes(int64_t operand_bytes) const override {
+    return std::min(64 * operand_bytes, 4 * kGiB);
+  }
 
   absl::StatusOr<std::unique_ptr<SwapSpace>> MakeSwapSpace(const std::string& /*dir*/) override {
     return std::make_unique<PinnedSpace>(index_);

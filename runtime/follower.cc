@@ -186,6 +186,7 @@ void Follower::Audit(Tracked& value) {
 }
 
 void Follower::OnSpoiled(const TrackedPtr& value, bool was_read) {
+  if (step_ && step_->plan) step_->plan->Rebind(value);
   observer().OnSpoiled(value, was_read);
 }
 
@@ -199,6 +200,7 @@ void Follower::MakeRoom(int64_t bytes) { MakeRoom(Need{bytes, bytes}); }
 
 void Follower::MakeRoom(Need need) {
   if (!step_ || need.possible_bytes == 0) return;
+  if (!step_->plan) need.possible_bytes += backend_.LibraryBytes();
   // Once the step has been over its budget, staying lower than that would only cost time.
   int64_t limit = std::max(step_->options.budget_bytes, step_->stats.peak_bytes);
   if (step_->stats.out_of_memory_bytes > 0)
@@ -255,7 +257,7 @@ std::unique_ptr<torch::autograd::SavedVariableHooks> Follower::OnSave() {
 
 std::unique_ptr<Slot> Follower::Pack(const at::Tensor& tensor) {
   const Session session(*this);
-  if (!ledger_.Tracks(tensor) || (tensor.requires_grad() && tensor.is_leaf())) return nullptr;
+  if (!ledger_.Tracks(tensor) || TrainedLeaf(tensor) != nullptr) return nullptr;
   TrackedPtr value = Resolve(tensor);
   if (value->weight) return nullptr;
   if (value->uninitialized) ledger_.Spoil(value);  // Something unseen has filled it.

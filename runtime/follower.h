@@ -88,6 +88,8 @@ class Follower final : private Interceptor, private Ledger::Client {
   void Prepare(const Call& call, PendingOp& op);
   void ReadArguments(const Call& call, PendingOp& op);
   void RecordRecipe(const Call& call, PendingOp& op);
+  void OverwriteArguments(const Call& call, PendingOp& op, bool records);
+  Need EstimateNeed(const Call& call, const PendingOp& op) const;
   Need NeedOf(const Call& call, PendingOp& op);
   void RunKernel(const Call& call, PendingOp& op);
   void Finish(const Call& call, PendingOp& op);

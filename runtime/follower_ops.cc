@@ -15,8 +15,21 @@ namespace {
 // A CPU generator's state passes through a tensor of this size or less around a rerun.
 constexpr int64_t kGeneratorStateBytes = 8192;
 
+// How far an op's need may be from what was expected in a step whose sizes follow its data.
+constexpr int64_t kErraticRatio = 4;
+
 bool Covers(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+bool HasOnlyPlainTensors(const Call& call) {
+  bool plain = true;
+  for (const c10::IValue& argument : call.arguments()) {
+    ForEachTensor(argument, [&](const at::Tensor& tensor) {
+      plain = plain && (IsPlain(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number());
+    });
+  }
+  return plain;
 }
 
 // Adds the numbers that can decide an output's size.
@@ -60,6 +73,11 @@ struct Follower::PendingOp {
 };
 
 void Follower::OnCall(const Call& call) {
+  if (call.wrapped && !HasOnlyPlainTensors(call)) {
+    // The ops on the tensors inside a subclass go unseen.
+    if (call.op.handle.schema().is_mutable()) Barrier();
+    return call.Run();
+  }
   if (!TouchesDevice(call)) return call.Run();
   PendingOp op;
   bool tracked = false;
@@ -138,6 +156,7 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
   }
   op.observer = &observer();
   op.observer->BeforeOp(call);
+  op.all_plain = !call.wrapped;
   op.other_stream = CurrentStream(device_) != ledger_.compute();
   ReadArguments(call, op);
 
@@ -152,16 +171,7 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
     if (forward) need.possible_bytes += step_->unseen_bytes;
     MakeRoom(need);
   }
-  const bool refills = step_ && step_->phase != Phase::kOptimizer && !records &&
-                       (call.op.copies || call.op.role == OpTraits::Role::kForeign);
-  for (const PendingOp::Write& write : op.writes) {
-    if (!write.before) continue;
-    // A sharded weight that was first filled before the step began: its bytes are garbage now.
-    if (refills && write.before->weight && step_->phase == Phase::kBackward)
-      write.before->lost = true;
-    op.outputs.push_back({ledger_.Overwrite(write.before), write.before, &write.tensor});
-    op.outputs.back().value->refilled |= refills;
-  }
+  OverwriteArguments(call, op, records);
   if (call.op.role == OpTraits::Role::kForeign || !op.all_plain) {
     for (const TrackedPtr& input : op.inputs) {
       if (input->InProgram()) ledger_.Spoil(input);
@@ -169,6 +179,24 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
   }
   TakeHighWater();
   op.start_bytes = backend_.AllocatedBytes();
+}
+
+void Follower::OverwriteArguments(const Call& call, PendingOp& op, bool records) {
+  const bool copies = step_ && step_->phase != Phase::kOptimizer &&
+                      (call.op.copies || call.op.role == OpTraits::Role::kForeign);
+  for (const PendingOp::Write& write : op.writes) {
+    if (!write.before) continue;
+    // This is how sharded training brings back a weight whose storage it had taken away.
+    const bool refills = copies && (!records || write.before->external);
+    // If the first time went unseen, a recipe may be relying on bytes that are garbage now.
+    if (refills && write.before->weight && step_->phase == Phase::kBackward) {
+      write.before->lost = true;
+    }
+    TrackedPtr value = ledger_.Overwrite(write.before);
+    value->refilled |= refills;
+    value->place = -1;
+    op.outputs.push_back({std::move(value), write.before, &write.tensor});
+  }
 }
 
 void Follower::ReadArguments(const Call& call, PendingOp& op) {
@@ -231,29 +259,44 @@ void Follower::RecordRecipe(const Call& call, PendingOp& op) {
   }
 }
 
+// For a call whose sizes have not been seen before.
+Need Follower::EstimateNeed(const Call& call, const PendingOp& op) const {
+  Need need = needs_.Estimate(op.signature, op.guess_bytes);
+  if (op.planned) {
+    need.likely_bytes = std::max(step_->plan->NeedBytes(op.planned),
+                                 needs_.Scale(op.signature, op.guess_bytes).value_or(0));
+    need.possible_bytes = need.likely_bytes;
+    // One op can be far larger than planned in a step that is not, as an expert's is.
+    if (step_->erratic)
+      need.possible_bytes = kErraticRatio * std::max(need.likely_bytes, op.guess_bytes);
+    return need;
+  }
+  int64_t operand_bytes = op.guess_bytes;
+  const bool convolves = call.op.growth == OpTraits::Growth::kConvolution;
+  if (convolves) {
+    // Its library may first copy the input into another layout, with the channels padded.
+    const at::Tensor& input = call.arguments()[0].toTensor();
+    operand_bytes = std::max(operand_bytes, input.numel() * input.element_size());
+    need.possible_bytes += 2 * operand_bytes;
+  }
+  if (convolves || !step_->plan) need.possible_bytes += backend_.WorkspaceBytes(operand_bytes);
+  if (step_->erratic)
+    need.possible_bytes = std::max(need.possible_bytes, kErraticRatio * op.guess_bytes);
+  return need;
+}
+
 Need Follower::NeedOf(const Call& call, PendingOp& op) {
   Need need;
   op.known_bytes = needs_.Recall(op.sizes);
   if (call.op.growth == OpTraits::Growth::kSelection) {
+    step_->erratic = true;
     need = {op.known_bytes.value_or(0), GuessOutputBytes(call.op, call.arguments())};
     need.possible_bytes = std::max(need.possible_bytes, need.likely_bytes);
   } else if (op.known_bytes) {
     need = {*op.known_bytes, *op.known_bytes};
   } else {
     op.guess_bytes = GuessOutputBytes(call.op, call.arguments());
-    need = needs_.Estimate(op.signature, op.guess_bytes);
-    if (call.op.growth == OpTraits::Growth::kMatmul) need.possible_bytes += backend_.LibraryBytes();
-    if (call.op.growth == OpTraits::Growth::kConvolution) {
-      // Its library may first copy the input into another layout, with the channels padded.
-      const at::Tensor& input = call.arguments()[0].toTensor();
-      need.possible_bytes += 2 * input.numel() * input.element_size();
-    }
-    if (op.planned) {
-      // One op can be far larger than planned in a step that is not, as an expert's is.
-      need.likely_bytes = need.possible_bytes =
-          std::max(step_->plan->NeedBytes(op.planned),
-                   needs_.Scale(op.signature, op.guess_bytes).value_or(0));
-    }
+    need = EstimateNeed(call, op);
   }
   for (const PendingOp::Write& write : op.writes) {
     const int64_t rescue = write.before ? Ledger::OverwriteBytes(*write.before) : 0;
@@ -265,7 +308,7 @@ Need Follower::NeedOf(const Call& call, PendingOp& op) {
 
 void Follower::RunKernel(const Call& call, PendingOp& op) {
   // An op that has written or drawn anything before it fails cannot simply be run again.
-  const bool retries = !device_.is_cpu() && op.writes.empty() && !call.op.random &&
+  const bool retries = !device_.is_cpu() && op.writes.empty() && !call.op.random && !call.wrapped &&
                        call.op.role == OpTraits::Role::kKernel;
   const auto run = [&] {
     op.observer->BeforeKernel();

@@ -30,8 +30,6 @@ using torch::autograd::Engine;
 constexpr c10::DispatchKey kKey = c10::DispatchKey::Negative;
 constexpr c10::DispatchKeySet kBelowKey(c10::DispatchKeySet::FULL_AFTER, kKey);
 
-// Tensor subclasses, dispatch modes and function transforms call the dispatcher again with plain
-// tensors. Those inner calls are the real ones.
 constexpr c10::DispatchKeySet kWrapperKeys({c10::DispatchKey::Python, c10::DispatchKey::Fake,
                                             c10::DispatchKey::Functionalize,
                                             c10::DispatchKey::FuncTorchDynamicLayerBackMode});
@@ -58,11 +56,11 @@ class Kernel final : public c10::OperatorKernel {
         schema.returns().size() != traits_.returns) {
       return op.redispatchBoxed(keys & kBelowKey, stack);
     }
-    const Call call{traits_, keys & kBelowKey, *stack};
+    const Call call{traits_, keys & kBelowKey, *stack, keys.has_any(kWrapperKeys)};
     if (resolve_signs_ && HasFlippedSign(call)) return resolve_signs_->callBoxed(op, keys, stack);
     Interceptor* interceptor = current_interceptor.load(std::memory_order_acquire);
     if (interceptor == nullptr) SetKey(false);
-    if (!KeyIsOn() || keys.has_any(kWrapperKeys)) return call.Run();
+    if (interceptor == nullptr || !KeyIsOn()) return call.Run();
     const Unintercepted unseen;
     interceptor->OnCall(call);
   }

@@ -22,6 +22,8 @@ struct Call {
   const OpTraits& op;
   c10::DispatchKeySet keys;
   torch::jit::Stack& stack;
+  // A tensor subclass, a dispatch mode or a function transform gets it before any kernel does.
+  bool wrapped = false;
 
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, op.access.size()); }
   c10::ArrayRef<c10::IValue> results() const { return torch::jit::last(stack, op.returns); }

@@ -86,6 +86,7 @@ void Ledger::EndStep() {
   for (const auto& [storage, value] : values_) {
     if (!value->armed) value->recipe = nullptr;
     value->seal = nullptr;
+    value->place = -1;
     value->external = true;
     value->read = value->read && value->readers > 0;
   }
@@ -103,6 +104,7 @@ TrackedPtr Ledger::Succeed(const TrackedPtr& value) {
   next->shielded = value->shielded;
   next->refilled = value->refilled;
   next->other_stream = value->other_stream;
+  next->place = std::exchange(value->place, -1);
   next->recorded = value->recorded;
   next->recording = value->recording;
   Unbind(*value);

@@ -40,9 +40,14 @@ OpId PlanRunner::BeforeOp(uint64_t signature) {
 void PlanRunner::Bind(OpId op, int output, const TrackedPtr& value) {
   const int place = cursor_.PlaceOf(op, output);
   if (place < 0) return;
+  value->place = place;
   values_[place] = value;
   planned_bytes_ += cursor_.plan().values[place].bytes;
   actual_bytes_ += value->bytes;
+}
+
+void PlanRunner::Rebind(const TrackedPtr& value) {
+  if (value->place >= 0 && value->place < std::ssize(values_)) values_[value->place] = value;
 }
 
 int64_t PlanRunner::NeedBytes(OpId op) const {

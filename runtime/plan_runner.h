@@ -32,6 +32,8 @@ class PlanRunner {
   // Does the same, and gives the planned op that this one is, if any.
   OpId BeforeOp(uint64_t signature);
   void Bind(OpId op, int output, const TrackedPtr& value);
+  // To the plan, a value is still the same after raw code may have changed it.
+  void Rebind(const TrackedPtr& value);
 
   // What the planned op needs, at this step's sizes.
   int64_t NeedBytes(OpId op) const;

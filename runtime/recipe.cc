@@ -51,8 +51,11 @@ bool IsPlain(const at::TensorBase& tensor) {
 
 const at::TensorBase* TrainedLeaf(const at::TensorBase& tensor) {
   if (!tensor.requires_grad()) return nullptr;
-  if (tensor.is_leaf()) return &tensor;
-  return tensor.is_view() && tensor._base().is_leaf() ? &tensor._base() : nullptr;
+  // Any view that is made with grad mode off passes for a leaf, so it is the base that tells.
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  if (!base.is_leaf()) return nullptr;
+  if (base.requires_grad()) return &base;
+  return tensor.is_leaf() ? &tensor : nullptr;
 }
 
 View::View(const at::TensorBase& tensor)

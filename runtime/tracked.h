@@ -81,6 +81,8 @@ struct Tracked : std::enable_shared_from_this<Tracked> {
   bool away = false;
   std::optional<std::list<Tracked*>::iterator> held_position;
 
+  int place = -1;  // Among the values of this step's plan.
+
   // Its id in the profile that is being recorded, if `recording` is that one's serial number.
   ValueId recorded;
   int64_t recording = 0;

@@ -1,7 +1,6 @@
 """The device under test, from $LOWTIDE_TEST_DEVICE, and a memory counter that is not Lowtide's."""
 
 import ctypes
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,9 +86,11 @@ class GpuCounter:
         torch.cuda.synchronize()
 
 
-@functools.cache
 def _allocate_workspaces():
-    """cuBLAS keeps some for each thread; they should not count against whichever run is first."""
+    """cuBLAS keeps some for each thread; they should not count against whichever run is first.
+
+    Lightning frees them, so this is done before every run.
+    """
     x = torch.ones(64, 64, device=DEVICE, requires_grad=True)
 
     def multiply(_=None):

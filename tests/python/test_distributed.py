@@ -17,10 +17,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_every_rank_matches_plain_pytorch_and_no_collective_is_rerun(engine):
+# With one rank, FSDP2 fills its weights in another way.
+RUNS = [("ddp", 1), ("fsdp", 1)] if ON_GPU else [("ddp", 2), ("fsdp", 2), ("fsdp", 1)]
+
+
+@pytest.mark.parametrize(("engine", "count"), RUNS)
+def test_every_rank_matches_plain_pytorch_and_no_collective_is_rerun(engine, count):
     torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    ranks = [f"--nproc-per-node={1 if ON_GPU else 2}"]
+    ranks = [f"--nproc-per-node={count}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     subprocess.run(
         [*torchrun, *ranks, *address, Path(__file__).with_name("ranks.py"), engine],

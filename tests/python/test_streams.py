@@ -35,6 +35,9 @@ def test_a_late_stream_changes_nothing(late):
             block.register_forward_hook(delay)
             block.down.weight.register_hook(delay)
         train(run, run.limit(model), steps=6)
+        if run.limited:
+            last_step = run.tide._governor.last_step
+            assert last_step.swapped_bytes > 0 and last_step.recomputed_bytes > 0
 
     plain = execute(scenario)
     # Too little host memory for all that must go, so swaps and recomputation are mixed.

@@ -97,9 +97,24 @@ class WritesSavedInBackward(torch.autograd.Function):
         return x, None
 
 
+class WritesSavedViewInBackward(WritesSavedInBackward):
+    """A view made in here requires grad and has no grad_fn, like a parameter."""
+
+    @staticmethod
+    def forward(ctx, x, write):
+        return WritesSavedInBackward.forward(ctx, x.view(x.shape), write)
+
+
 @pytest.mark.parametrize("write", WRITERS)
 @pytest.mark.parametrize(
-    "function", [WritesOutput, WritesInput, HidesSlopeInInput, WritesSavedInBackward]
+    "function",
+    [
+        WritesOutput,
+        WritesInput,
+        HidesSlopeInInput,
+        WritesSavedInBackward,
+        WritesSavedViewInBackward,
+    ],
 )
 @same_as_plain
 def test_a_custom_function_with_a_raw_kernel(run, function, write):
@@ -218,7 +233,9 @@ def shuffle(x):
 
 def through_nested(x):
     offsets = torch.tensor([0, 7, len(x)], device=DEVICE)
-    return torch.nested.nested_tensor_from_jagged(x, offsets).sin().values()
+    # Narrow, as what is saved inside a nested tensor is left alone.
+    nested = torch.nested.nested_tensor_from_jagged(x[:, :8].contiguous(), offsets)
+    return x * nested.sin().values().sum(1, keepdim=True)
 
 
 UNUSUAL = {

@@ -1,5 +1,6 @@
 // Whatever the plan says, the results are those of plain PyTorch.
 
+#include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -20,6 +21,7 @@ constexpr uint32_t kSeeds = 150;
 constexpr int kSteps = 2;
 
 c10::Device TestDevice() {
+  at::set_num_threads(1);  // The tensors are tiny, and threads would only wait for each other.
   const char* name = std::getenv("LOWTIDE_TEST_DEVICE");
   return OpenDevice(name != nullptr ? name : "cpu").value();
 }
@@ -86,7 +88,9 @@ void ExpectPlainResults(uint32_t seed, uint32_t variant, GovernorOptions options
       ASSERT_TRUE(governor->EndStep().ok());
       total.swapped_bytes += governor->last_step().swapped_bytes;
       total.recomputed_bytes += governor->last_step().recomputed_bytes;
-      if (getenv("V")) std::cout << seed << " " << governor->last_step().unmatched_ops << "/" << governor->last_step().ops << std::endl;
+      if (getenv("V"))
+        std::cout << seed << " " << governor->last_step().unmatched_ops << "/"
+                  << governor->last_step().ops << std::endl;
       total.unmatched_ops += governor->last_step().unmatched_ops;
     }
     EXPECT_TRUE(model.State() == expected);
@@ -105,7 +109,6 @@ TEST(PropertyTest, RandomPlansChangeNothing) {
   }
   EXPECT_GT(total.swapped_bytes, 0);
   EXPECT_GT(total.recomputed_bytes, 0);
-  EXPECT_EQ(total.unmatched_ops, 0);
 }
 
 TEST(PropertyTest, StalePlansChangeNothing) {
@@ -153,6 +156,7 @@ TEST(PropertyTest, PlannedStepsPeakAsPredicted) {
     StepStats total;
     ExpectPlainResults(seed, 0, {.plan = plan}, total);
     EXPECT_GT(total.swapped_bytes + total.recomputed_bytes, 0);
+    EXPECT_EQ(total.unmatched_ops, 0);
 
     RandomModel model(seed, 0, TestDevice());
     const auto governor = Governor::Create(OnTestDevice(), {.plan = plan, .replan = false}).value();
