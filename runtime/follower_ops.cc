@@ -187,7 +187,8 @@ void Follower::OverwriteArguments(const Call& call, PendingOp& op, bool records)
   for (const PendingOp::Write& write : op.writes) {
     if (!write.before) continue;
     // This is how sharded training brings back a weight whose storage it had taken away.
-    const bool refills = copies && (!records || write.before->external);
+    const bool refills =
+        copies && (!records || write.before->external || write.before->uninitialized);
     // If the first time went unseen, a recipe may be relying on bytes that are garbage now.
     if (refills && write.before->weight && step_->phase == Phase::kBackward) {
       write.before->lost = true;
@@ -255,7 +256,7 @@ void Follower::RecordRecipe(const Call& call, PendingOp& op) {
     input->read = true;
     input->shielded = IsWeightCast(*input) || (input->external && !step_->options.weights_declared);
     ledger_.Expose(input);
-    if (step_->options.audits) Auditor::Seal(*input, op.signature);
+    if (step_->options.audits && !input->refilled) Auditor::Seal(*input, op.signature);
   }
 }
 
@@ -343,7 +344,7 @@ void Follower::Finish(const Call& call, PendingOp& op) {
     op.recipe->outputs.push_back(std::move(output));
     value->recipe = op.recipe;
     ledger_.Expose(value);
-    if (step_ && step_->options.audits && !value->uninitialized)
+    if (step_ && step_->options.audits && !value->uninitialized && !value->refilled)
       Auditor::Seal(*value, op.signature);
   };
   for (const SeenOp::Output& output : op.outputs) {
