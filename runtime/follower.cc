@@ -200,7 +200,7 @@ void Follower::MakeRoom(int64_t bytes) { MakeRoom(Need{bytes, bytes}); }
 
 void Follower::MakeRoom(Need need) {
   if (!step_ || need.possible_bytes == 0) return;
-  if (!step_->plan) need.possible_bytes += backend_.LibraryBytes();
+  if (!step_->plan) need.possible_bytes += backend_.LibraryBytes() + step_->unseen_bytes;
   // Once the step has been over its budget, staying lower than that would only cost time.
   int64_t limit = std::max(step_->options.budget_bytes, step_->stats.peak_bytes);
   if (step_->stats.out_of_memory_bytes > 0)

@@ -167,9 +167,7 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
       if (!op.planned && step_->phase != Phase::kOptimizer) ++step_->stats.unmatched_ops;
     }
     if (records && op.all_plain && !op.other_stream) RecordRecipe(call, op);
-    Need need = NeedOf(call, op);
-    if (forward) need.possible_bytes += step_->unseen_bytes;
-    MakeRoom(need);
+    MakeRoom(NeedOf(call, op));
   }
   OverwriteArguments(call, op, records);
   if (call.op.role == OpTraits::Role::kForeign || !op.all_plain) {
@@ -182,6 +180,10 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
 }
 
 void Follower::OverwriteArguments(const Call& call, PendingOp& op, bool records) {
+  // Sharded weights get their storage back between ops, a unit at a time.
+  if (step_ && op.writes.empty() && !op.inputs.empty()) {
+    step_->unseen_bytes = std::max(step_->unseen_bytes, std::exchange(step_->refilled_bytes, 0));
+  }
   const bool copies = step_ && step_->phase != Phase::kOptimizer &&
                       (call.op.copies || call.op.role == OpTraits::Role::kForeign);
   for (const PendingOp::Write& write : op.writes) {
@@ -196,6 +198,7 @@ void Follower::OverwriteArguments(const Call& call, PendingOp& op, bool records)
     TrackedPtr value = ledger_.Overwrite(write.before);
     value->refilled |= refills;
     value->place = -1;
+    if (refills && step_->phase == Phase::kForward) step_->refilled_bytes += value->bytes;
     op.outputs.push_back({std::move(value), write.before, &write.tensor});
   }
 }

@@ -23,6 +23,7 @@ struct Follower::Step {
   // is kept for the most that has so far in this step's forward pass.
   std::optional<int64_t> bytes_after_op;
   int64_t unseen_bytes = 0;
+  int64_t refilled_bytes = 0;  // By the last ops in a row.
   int64_t swapped_before = 0;
   int64_t recomputed_before = 0;
 };
