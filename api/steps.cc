@@ -76,7 +76,9 @@ struct Budget::State {
 Budget::Budget(const Options& options) : state_(std::make_unique<State>()) {
   state_->subject = SubjectOn(options.device);
   state_->options = core::ParseOptions(options, std::nullopt);
-  state_->options.warn = [](const std::string& message) { TORCH_WARN("Lowtide: ", message); };
+  state_->options.warn = [](const std::string& message) {
+    TORCH_WARN("Lowtide: ", message);  // NOLINT(bugprone-multiple-statement-macro)
+  };
 }
 
 Budget::Budget(Budget&&) noexcept = default;

@@ -55,7 +55,7 @@ class RunGovernor final : public Governor {
     start_bytes_ = AllocatedBytes(device_);
     if (ShouldMeasure()) recorder_ = std::make_unique<Recorder>(subject_, device_);
     if (!recorder_ && calibrations_left_ > 0) timer_ = std::make_unique<PhaseTimer>(device_);
-    const absl::Status begun = Follower::For(device_).BeginStep(
+    absl::Status begun = Follower::For(device_).BeginStep(
         {.budget_bytes = TargetBytes(),
          .plan = cursor_.get(),
          .tier = options_.strategy == Strategy::kRecompute ? nullptr : tier_.get(),

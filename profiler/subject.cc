@@ -2,6 +2,8 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 
+#include <utility>
+
 #include "runtime/device.h"
 #include "runtime/follower.h"
 #include "runtime/hash.h"
@@ -11,8 +13,11 @@ namespace lowtide::core {
 uint64_t Fingerprint(const Subject& subject) {
   uint64_t hash = 0;
   if (!subject.tensors) return hash;
+  std::optional<std::string> last_name;
   for (const NamedTensor& named : subject.tensors()) {
-    if (named.kind != Kind::kParameter) continue;
+    // A sharded parameter is followed by this rank's part of it, under the same name.
+    if (named.kind != Kind::kParameter || std::exchange(last_name, named.name) == named.name)
+      continue;
     for (const int64_t size : named.tensor.sizes()) hash = Mix(hash, size);
     hash = Mix(hash, named.tensor.dim());
   }

@@ -66,9 +66,10 @@ void Locator::AddRoot(const py::handle& module) {
 
 void Locator::AddPaths(const py::handle& module, const std::string& path) {
   if (module.is_none() || !paths_.try_emplace(module.ptr(), path).second) return;
+  const std::string prefix = path.empty() ? "" : path + ".";
   for (const py::handle item : module.attr("_modules").attr("items")()) {
     const auto [name, child] = item.cast<std::pair<std::string, py::object>>();
-    AddPaths(child, path.empty() ? name : path + "." + name);
+    AddPaths(child, prefix + name);
   }
 }
 

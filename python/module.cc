@@ -108,14 +108,14 @@ class PythonModel final : public Model {
   }
 
   absl::StatusOr<std::vector<c10::IValue>> Bind(std::vector<c10::IValue> inputs) const override {
-    const absl::Status status = Guarded([&] { model_->attr("check")(Arguments(inputs)); });
+    absl::Status status = Guarded([&] { model_->attr("check")(Arguments(inputs)); });
     if (!status.ok()) return status;
     return inputs;
   }
 
   c10::IValue Forward(std::vector<c10::IValue> arguments) override {
     c10::IValue outputs;
-    const absl::Status status = Guarded([&] {
+    absl::Status status = Guarded([&] {
       outputs = model_->attr("forward")(Arguments(arguments)).cast<std::vector<at::Tensor>>();
     });
     if (!status.ok()) throw std::runtime_error(std::string(status.message()));
@@ -128,7 +128,7 @@ class PythonModel final : public Model {
   }
 
   absl::StatusOr<std::vector<std::string>> StartTraining() override {
-    const absl::Status status = Guarded([&] { model_->attr("train")(); });
+    absl::Status status = Guarded([&] { model_->attr("train")(); });
     if (!status.ok()) return status;
     return std::vector<std::string>();
   }
@@ -156,7 +156,7 @@ int RunCommand(const std::vector<std::string>& arguments, const py::function& op
   const py::gil_scoped_release no_gil;
   return Main(arguments, [&](const ModelSource& source) -> absl::StatusOr<std::unique_ptr<Model>> {
     std::unique_ptr<Model> model;
-    const absl::Status status = Guarded([&] {
+    absl::Status status = Guarded([&] {
       model = std::make_unique<PythonModel>(open(source.path, source.method, source.device.str()));
     });
     if (!status.ok()) return status;

@@ -37,7 +37,7 @@ class PinnedSpace final : public SwapSpace {
   ~PinnedSpace() override {
     if (slabs_.empty()) return;
     // Errors are ignored: at exit the driver may be gone already.
-    int current = index_;
+    int current = 0;
     cudaGetDevice(&current);
     cudaSetDevice(index_);
     cudaDeviceSynchronize();

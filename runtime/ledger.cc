@@ -54,7 +54,7 @@ TrackedPtr Ledger::Add(const at::TensorBase& tensor) {
   return value;
 }
 
-void Ledger::Bind(Tracked& value, c10::Storage storage) {
+void Ledger::Bind(Tracked& value, const c10::Storage& storage) {
   TrackedPtr alive = value.shared_from_this();
   Unbind(value);
   value.storage = storage.getWeakStorageImpl();

@@ -104,7 +104,7 @@ class Ledger {
   void set_compute(c10::Stream stream) { compute_ = stream; }
 
  private:
-  void Bind(Tracked& value, c10::Storage storage);
+  void Bind(Tracked& value, const c10::Storage& storage);
   void Unbind(Tracked& value);
   void Keep(Tracked& value);
   void Account(Tracked& value);

@@ -166,7 +166,7 @@ int64_t GuessOutputBytes(const OpTraits& op, c10::ArrayRef<c10::IValue> argument
     elements = Product(arguments[op.size_argument].toDimVector());
   }
   double bytes = elements * static_cast<double>(element_bytes);
-  if (op.growth == OpTraits::Growth::kBroadcast && arguments.size() > 0 && arguments[0].isList()) {
+  if (op.growth == OpTraits::Growth::kBroadcast && !arguments.empty() && arguments[0].isList()) {
     bytes = input_bytes;  // Concatenation, or one result for each tensor.
   }
   constexpr double kMoreThanAnyDevice = 1e15;

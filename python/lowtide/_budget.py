@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import pathlib
 import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
@@ -35,7 +36,7 @@ def size_text(size: Size | None) -> str:
 
 
 def path_text(path: Path | None) -> str:
-    return "" if path is None else os.path.expanduser(path)
+    return "" if path is None else str(pathlib.Path(path).expanduser())
 
 
 class Governed:
@@ -125,7 +126,7 @@ class Governed:
 
     @staticmethod
     def _end_lingering(whenever: Callable[[_core.StepStats], bool]) -> None:
-        """Ends a `limit`'s step, unless that would cut a model's call, a block or backward short."""
+        """Ends a `limit`'s step, unless that would cut a call, a block or backward short."""
         leader, step = Governed._lingering, _core.open_step()
         if leader and step and not Governed._scopes and not _core.in_backward() and whenever(step):
             leader._end()

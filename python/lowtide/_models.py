@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 import runpy
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ class PythonModel:
             self._module.train()
 
     def save(self, path: str) -> None:
-        with open(path, "wb") as file:
+        with Path(path).open("wb") as file:
             if self._program is None:
                 torch.save(self._module.state_dict(), file)
             else:
@@ -95,7 +95,7 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def _require_file(path: str) -> None:
-    if not os.path.isfile(path):
+    if not Path(path).is_file():
         raise ValueError(f"There is no file {path}. Check the path.")
 
 
@@ -112,7 +112,7 @@ def _build_module(source: str) -> nn.Module:
             f"Name the function that makes the model, as in {source.rstrip(':')}:build."
         )
     _require_file(path)
-    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))  # As when it is run as a script.
+    sys.path.insert(0, str(Path(path).resolve().parent))  # As when it is run as a script.
     with _blaming(f"{path} failed"):
         names = runpy.run_path(path)
     if not callable(names.get(name)):

@@ -48,7 +48,7 @@ def profile(
     swap_dir: Path | None = None,
     ops_alone: bool = False,
 ) -> _core.Profile:
-    """Measures `step`, a function that runs one training step. It is really run, up to six times.
+    """Measures `step`, a function that runs one training step. It is really run, several times.
 
     Args:
         step: Takes no arguments.

@@ -36,7 +36,7 @@ def install_hooks() -> None:
     torch_optimizer.register_optimizer_step_post_hook(after)
     # A custom function may hand its tensors to a raw kernel with no op to show it. The one thing
     # that every call of one does first is to make its context.
-    torch.autograd.function.BackwardCFunction.__init__ = _core.barrier  # type: ignore[method-assign]
+    torch.autograd.function.BackwardCFunction.__init__ = _core.barrier  # type: ignore[method-assign, assignment]
 
 
 def weights(module: nn.Module) -> Iterator[NamedTensor]:
@@ -68,6 +68,8 @@ class Subject:
         for root in self.roots():
             for name, kind, tensor in weights(root):
                 yield name, kind, tensor
+                if (shard := getattr(tensor, "_local_tensor", None)) is not None:
+                    yield name, kind, shard
                 if tensor.is_leaf and tensor.grad is not None:
                     yield name, "gradient", tensor.grad
                 for optimizer in _optimizers:

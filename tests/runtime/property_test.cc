@@ -88,9 +88,6 @@ void ExpectPlainResults(uint32_t seed, uint32_t variant, GovernorOptions options
       ASSERT_TRUE(governor->EndStep().ok());
       total.swapped_bytes += governor->last_step().swapped_bytes;
       total.recomputed_bytes += governor->last_step().recomputed_bytes;
-      if (getenv("V"))
-        std::cout << seed << " " << governor->last_step().unmatched_ops << "/"
-                  << governor->last_step().ops << std::endl;
       total.unmatched_ops += governor->last_step().unmatched_ops;
     }
     EXPECT_TRUE(model.State() == expected);
