@@ -9,7 +9,8 @@ namespace lowtide::core {
 namespace {
 
 constexpr int kCurvePoints = 12;
-// Planning reruns takes minutes for a longer step, so that gets swaps alone and a coarser curve.
+// A curve of plans with reruns takes too long for a longer step, so that gets swaps alone and a
+// coarser curve.
 constexpr int64_t kLongStepOps = 10'000;
 constexpr int kLongStepCurvePoints = 5;
 

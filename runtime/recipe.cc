@@ -143,8 +143,9 @@ bool Recipe::RecordArgument(int index, c10::ArrayRef<c10::IValue> arguments, Fin
   } else if (argument.isList() || IsConstant(argument)) {
     constant = argument;
   }
-  if (constant) constants_.push_back(*std::move(constant));
-  return constant.has_value();
+  if (!constant) return false;
+  constants_.push_back(*std::move(constant));
+  return true;
 }
 
 std::optional<c10::IValue> Recipe::RecordTensor(const at::Tensor& tensor, Operand operand,

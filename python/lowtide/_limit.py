@@ -145,6 +145,11 @@ def limit(
         swap_dir: Where a CPU's swap file goes. By default, the temporary directory.
         strict: Raise BudgetError after a step that was over the budget, in place of one warning.
     """
+    if isinstance(model, nn.DataParallel):
+        raise TypeError(
+            "A budget is for one device, and DataParallel uses several. "
+            "Use DistributedDataParallel, with a limit in each process."
+        )
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"limit() takes a torch.nn.Module, not {type(model).__name__}. "

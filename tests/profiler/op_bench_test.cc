@@ -41,7 +41,7 @@ TEST(OpBench, LeavesResultsAndTheRandomStateAlone) {
   setenv("LOWTIDE_CACHE_DIR", folder.c_str(), 1);
   OpBench bench;
   const std::vector<at::Tensor> timed = StateAfter({.timed_steps = 0, .op_bench = &bench});
-  const std::vector<at::Tensor> plain = StateAfter({.timed_steps = 1});
+  const std::vector<at::Tensor> plain = StateAfter({.warmup_steps = 3, .timed_steps = 0});
   std::filesystem::remove(OpCache::DefaultPath());
   std::filesystem::remove(folder);
   EXPECT_GT(bench.cache().stats().misses, 5);

@@ -160,6 +160,11 @@ def test_a_plan_for_another_model_is_refused(plan_path):
         execute(lambda run: train(run, run.limit(net(depth=3))), "1GiB", plan=plan_path)
 
 
+def test_data_parallel_is_refused():
+    with pytest.raises(TypeError, match="DistributedDataParallel"):
+        lowtide.limit(torch.nn.DataParallel(net(depth=1)), "1GiB")
+
+
 def test_a_damaged_plan_is_refused(plan_path):
     plan_path.write_bytes(plan_path.read_bytes()[:100])
     with pytest.raises((ValueError, RuntimeError), match=r"plan\.json"):
