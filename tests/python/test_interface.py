@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lowtide
