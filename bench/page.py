@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 from playwright.sync_api import Page, sync_playwright
+from torch.jit._script import script
 
 TARGET_OPS = 50_000
 TARGET_SECONDS = 3.0
@@ -38,7 +39,7 @@ class Recurrent(torch.nn.Module):
 
 def make_profile(folder: Path) -> Path:
     model, profile = folder / "recurrent.pt", folder / "profile.json"
-    torch.jit.script(Recurrent()).save(str(model))
+    script(Recurrent()).save(str(model))
     shape = f"{TARGET_OPS // 9 + 50}x64x32"
     command = ["lowtide", "profile", str(model), "--input", shape, "-o", str(profile)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

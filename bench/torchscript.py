@@ -68,7 +68,7 @@ def time_default_executor(name: str, size: str, device: str, path: str) -> Resul
 
     warnings.simplefilter("ignore")
     example = EXAMPLES[size][name]
-    model = torch.jit.load(path, map_location=device)
+    model = load(path, map_location=device)
     optimizer = torch.optim.SGD(model.parameters())
     input()  # Until here it has only loaded, beside other runs. Now the device is its own.
     batch = example.make_batch(device)

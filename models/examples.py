@@ -20,6 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# torch 2.16 no longer has these in torch.jit itself.
+from torch.jit._script import script
+from torch.jit._trace import trace
+
 
 @dataclass(frozen=True)
 class Data:
@@ -86,10 +90,10 @@ class Example:
             # The tracer's doubts are about sizes other than the batch's, which stay as they are.
             warnings.simplefilter("ignore")
             if self.scripted:
-                module = torch.jit.script(model)
+                module = script(model)
             else:
                 sample = self.input.with_batch(2).make(device)
-                module = torch.jit.trace(model, sample, check_trace=False)
+                module = trace(model, sample, check_trace=False)
             module.save(str(path))
 
 
