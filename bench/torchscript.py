@@ -31,6 +31,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.jit._serialization import load
 
 ROOT = Path(__file__).resolve().parents[1]
 GIB = 2**30
