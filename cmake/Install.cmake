@@ -25,8 +25,10 @@ if(SKBUILD)
 else()
   set(prefix "")
   set(installed_torch_root ${TORCH_ROOT})
+  # Named outright, as the link path leaves out a torch that lies inside the source folder.
+  set(search_path "$ORIGIN/../lib" ${TORCH_ROOT}/lib ${LOWTIDE_CUDART_DIR})
   set_target_properties(lowtide lowtide_command PROPERTIES
-    INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
+    INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS lowtide_command DESTINATION bin)
 endif()
 

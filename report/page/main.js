@@ -75,6 +75,8 @@ function main() {
   }
   for (const show of [showPeak, showHolders, showHalf, showCaptions, showHeld, plotAll]) show(report);
   matchMedia('(prefers-color-scheme: dark)').addEventListener('change', () => plotAll(report));
+  // A frame may get its size only after this has run, and with no resize event.
+  new ResizeObserver(() => plots.forEach((graph) => graph.resize())).observe(document.body);
 }
 
 main();
