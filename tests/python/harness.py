@@ -130,6 +130,8 @@ class Run:
 
 def execute(scenario, budget=None, **options):
     """Runs `scenario`. `options` go to Lowtide; a budget in bytes is beyond those in use."""
+    # On a CPU, Lowtide counts from its first use. That must not depend on which test runs first.
+    lowtide.Budget("1GiB")
     gc.collect()
     freeze_imports(len(sys.modules))
     random.seed(0)
