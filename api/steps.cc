@@ -21,6 +21,8 @@ namespace {
 using core::Access;
 using core::OrThrow;
 
+void Warn(const std::string& message) { TORCH_WARN("Lowtide: ", message); }
+
 core::Subject SubjectOn(const std::string& device) {
   core::Subject subject;
   subject.name = "a C++ step";
@@ -59,7 +61,7 @@ lowtide::Profile ProfileSubject(const std::function<void()>& step, const Subject
   lowtide::Profile profile = Access::Own(OrThrow(ProfileStep(step, subject, parsed)));
   if (options.ops_alone) {
     const OpCache& cache = bench.cache();
-    if (!cache.status().ok()) TORCH_WARN("Lowtide: ", cache.status().message());
+    if (!cache.status().ok()) Warn(std::string(cache.status().message()));
     Access::SetHitRate(profile, cache.stats().hit_rate());
   }
   return profile;
@@ -76,9 +78,7 @@ struct Budget::State {
 Budget::Budget(const Options& options) : state_(std::make_unique<State>()) {
   state_->subject = SubjectOn(options.device);
   state_->options = core::ParseOptions(options, std::nullopt);
-  state_->options.warn = [](const std::string& message) {
-    TORCH_WARN("Lowtide: ", message);  // NOLINT(bugprone-multiple-statement-macro)
-  };
+  state_->options.warn = Warn;
 }
 
 Budget::Budget(Budget&&) noexcept = default;
