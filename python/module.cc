@@ -17,6 +17,7 @@
 #include "models/model.h"
 #include "profiler/op_bench.h"
 #include "python/advice.h"
+#include "python/launch.h"
 #include "python/locator.h"
 #include "python/regions.h"
 #include "python/share.h"
@@ -323,5 +324,6 @@ PYBIND11_MODULE(_core, module) {
   lowtide::core::BindGovernor(module);
   lowtide::core::BindAdvice(module, &lowtide::core::ToSubject);
   lowtide::core::BindRegions(module);
+  lowtide::core::BindLaunch(module);
   module.def("run_command", &lowtide::core::RunCommand);
 }

@@ -14,7 +14,6 @@
 #include "partition/choice.h"
 #include "python/share.h"
 #include "runtime/interception.h"
-#include "runtime/region.h"
 
 namespace lowtide::core {
 namespace {
@@ -114,27 +113,6 @@ void AddOp(Joint& joint, bool forward, Fusion fusion, bool rerunnable, double se
   joint.fusion.push_back(fusion);
 }
 
-// Empties the list, so that the region alone decides when its tensors are freed.
-RegionCall::Tensors Take(const py::list& list) {
-  auto tensors = list.cast<RegionCall::Tensors>();
-  list.attr("clear")();
-  return tensors;
-}
-
-void Run(RegionCall::Pass pass, bool foreign, int64_t code, int64_t guess_bytes,
-         const py::list& inputs, const py::list& written, py::function body) {
-  const auto run = [shared = Share(std::move(body))](RegionCall::Tensors read,
-                                                     const RegionCall::Tensors& to_write) {
-    const py::gil_scoped_acquire gil;
-    const py::object given = py::cast(read);
-    read.clear();
-    return (*shared)(given, to_write).cast<RegionCall::Tensors>();
-  };
-  RegionCall region{pass, foreign, code, guess_bytes, Take(inputs), Take(written), run};
-  const py::gil_scoped_release no_gil;
-  RunRegion(std::move(region));
-}
-
 }  // namespace
 
 std::shared_ptr<Partitioner> ToPartitioner(const py::object& object) {
@@ -142,11 +120,6 @@ std::shared_ptr<Partitioner> ToPartitioner(const py::object& object) {
 }
 
 void BindRegions(py::module_& module) {
-  py::enum_<RegionCall::Pass>(module, "Pass")
-      .value("FORWARD", RegionCall::Pass::kForward)
-      .value("BACKWARD", RegionCall::Pass::kBackward)
-      .value("INFERENCE", RegionCall::Pass::kInference);
-  module.def("run_region", &Run);
   module.def("intercepting", &Intercepting);
   module.def("unintercepted", [](const py::function& function) {
     const Unintercepted unseen;

@@ -19,17 +19,6 @@ namespace {
 
 std::atomic<Follower*> open_follower = nullptr;
 
-// What skimmed ops made cannot be recomputed. If the step then takes another turn, the swap tier
-// must have room for all of it.
-bool MaySkim(const StepOptions& options) {
-  if (options.plan == nullptr || options.tier == nullptr || options.audits) return false;
-  const Plan& plan = options.plan->plan();
-  // Memory that was pinned once is there again, but a file may fail to take even the plan's swaps.
-  if (plan.host_bytes > 0 && options.tier->device().is_cpu()) return false;
-  return options.plan->rehearsed() &&
-         options.tier->limit_bytes() >= plan.host_bytes + plan.peak_bytes - plan.start_bytes;
-}
-
 }  // namespace
 
 void (*Lock::without_interpreter)(absl::FunctionRef<void()>) = [](auto wait) { wait(); };
@@ -63,10 +52,7 @@ class Follower::SavedTensor final : public torch::autograd::SavedVariableHooks {
                 slot_ ? c10::IntArrayRef(view_.sizes) : kept_.sizes(), " is at version ",
                 version_counter_.current_version(), "; expected version ", version_,
                 " instead. Hint: torch.autograd.set_detect_anomaly(True) finds the operation.");
-    if (!slot_) return kept_;
-    at::Tensor tensor = view_.Over(follower_.Unpack(*slot_));
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(version_counter_);
-    return tensor;
+    return slot_ ? view_.Over(follower_.Unpack(*slot_), version_counter_) : kept_;
   }
 
  private:
@@ -136,6 +122,7 @@ StepStats Follower::EndStep() {
   {
     const Session session(*this);
     observer().OnStepEnd();
+    StopSkimming();
     TakeHighWater();
     result = *stats();
     if (PlanCursor* plan = step_->options.plan) {
@@ -252,13 +239,13 @@ void Follower::MakeRoom(Need need) {
 
 int Follower::Evict(int64_t bytes, bool urgent) {
   const ScopedRange range(backend_, "lowtide evict on demand");
+  StopSkimming();
   const int evictions = EvictOnDemand(ledger_, {.bytes = bytes,
                                                 .urgent = urgent,
                                                 .prefer = step_->options.prefer,
                                                 .may_recompute = step_->options.may_recompute,
                                                 .tier = step_->options.tier});
   step_->stats.unplanned_evictions += evictions;
-  step_->skims = false;
   return evictions;
 }
 
@@ -292,22 +279,36 @@ std::unique_ptr<torch::autograd::SavedVariableHooks> Follower::OnSave() {
 std::unique_ptr<Slot> Follower::Pack(const at::Tensor& tensor) {
   const Session session(*this);
   if (!ledger_.Tracks(tensor) || TrainedLeaf(tensor) != nullptr) return nullptr;
+  auto slot = std::make_unique<Slot>();
+  if (step_ && step_->skims && !ledger_.Lookup(tensor)) {
+    Defer(*slot, tensor);
+  } else if (!Save(*slot, tensor)) {
+    return nullptr;
+  }
+  ++saved_tensors_;
+  return slot;
+}
+
+bool Follower::Save(Slot& slot, const at::Tensor& tensor) {
   TrackedPtr value = Resolve(tensor);
-  if (value->weight) return nullptr;
+  if (value->weight) return false;
   if (value->uninitialized) {  // Something unseen has filled it.
     ledger_.Spoil(value);
     value = ledger_.Lookup(tensor);
   }
-  auto slot = std::make_unique<Slot>();
-  ledger_.Save(*slot, value);
-  ++saved_tensors_;
+  ledger_.Save(slot, value);
   observer().OnSaved(value);
-  return slot;
+  return true;
 }
 
 c10::Storage Follower::Unpack(Slot& slot) {
   const Session session(*this);
   if (step_ && CurrentBackwardPass() >= 0) SetPhase(Phase::kBackward);
+  // If a tracked op has met it since, a recipe may depend on what backward does to it.
+  if (!slot.value && (ledger_.Knows(slot.storage) || CurrentStream(device_) != ledger_.compute())) {
+    Claim(slot);
+  }
+  if (!slot.value) return slot.storage;
   if (step_ && step_->plan && !slot.value->held) step_->plan->CatchUp();
   const bool only_reads = InBuiltInNode();
   const TrackedPtr source = only_reads ? ledger_.StandIn(slot.value) : slot.value;
@@ -344,10 +345,13 @@ void Follower::DrainDiscarded() {
       discarded_.pop_back();
       has_discarded_ = !discarded_.empty();
     }
-    const TrackedPtr value = slot->value;
-    ledger_.Unsave(*slot);
+    if (const TrackedPtr value = slot->value) {
+      ledger_.Unsave(*slot);
+      observer().OnUnsaved(*value);
+    }
+    Undefer(*slot);
+    slot = nullptr;
     --saved_tensors_;
-    observer().OnUnsaved(*value);
     if (saved_tensors_ == 0 && step_ && step_->plan && step_->phase == Phase::kBackward) {
       step_->plan->ReleaseHolds();  // A pass that fails never comes to the plan's own releases.
       // The device still has work now. At the step's end it may be waiting for the host.

@@ -86,7 +86,7 @@ class Follower final : private Interceptor, private Ledger::Client {
   void UpdatePhase(const Call& call);
   void SetPhase(Phase phase);
   TrackedPtr Resolve(const at::TensorBase& tensor);
-  bool Skim(const Call& call, const PendingOp& op);
+  bool Records(const Call& call) const;
   void Prepare(const Call& call, PendingOp& op);
   void ReadArguments(const Call& call, PendingOp& op);
   TrackedPtr Find(const at::Tensor& tensor) const;
@@ -98,6 +98,14 @@ class Follower final : private Interceptor, private Ledger::Client {
   void RunKernel(const Call& call, PendingOp& op);
   void TrackResults(const Call& call, PendingOp& op);
   void Finish(const Call& call, PendingOp& op);
+
+  static bool MaySkim(const StepOptions& options);
+  bool Skim(const Call& call, PendingOp& op);
+  bool SkimWrites(const Call& call, PendingOp& op);
+  void StopSkimming();
+  void Defer(Slot& slot, const at::Tensor& tensor);
+  void Undefer(Slot& slot);
+  void Claim(Slot& slot);
 
   void BeforeRegion(const Call& call);
   void PinSources(const Recipe& recipe);
@@ -112,6 +120,7 @@ class Follower final : private Interceptor, private Ledger::Client {
   int64_t TakeHighWater();
 
   std::unique_ptr<Slot> Pack(const at::Tensor& tensor);
+  bool Save(Slot& slot, const at::Tensor& tensor);
   c10::Storage Unpack(Slot& slot);
   void Discard(std::unique_ptr<Slot> slot);
   void DrainDiscarded();

@@ -28,27 +28,6 @@ bool IsWeightCast(const Tracked& value) {
 
 }  // namespace
 
-struct Follower::PendingOp {
-  struct Write {
-    at::Tensor tensor;
-    TrackedPtr before;  // Null for an `out=` tensor that has no bytes yet.
-  };
-
-  CallSizes call;
-  absl::InlinedVector<c10::IValue, 12> arguments;  // If they may be needed after the kernel.
-  absl::InlinedVector<TrackedPtr, 4> inputs;
-  absl::InlinedVector<Write, 1> writes;
-  absl::InlinedVector<SeenOp::Output, 3> outputs;
-  std::shared_ptr<Recipe> recipe;
-  bool all_plain = true;
-  bool other_stream = false;
-  OpId planned;
-  // For an op that tries kernels with whatever workspace it can get.
-  std::optional<int64_t> room_bytes;
-  int64_t start_bytes = 0;
-  Observer* observer = nullptr;
-};
-
 void Follower::OnCall(const Call& call) {
   if (call.wrapped && !Identify(call, /*backward=*/false).all_plain) {
     // The ops on the tensors inside a subclass go unseen.
@@ -78,26 +57,13 @@ void Follower::OnCall(const Call& call) {
   }
   if (care == Care::kNone) return call.Run();
   RunKernel(call, op);
-  if (care == Care::kSkim) return;
-  const Session session(*this);
-  Finish(call, op);
-}
-
-// Tracking is most of the host's time for an op, and a plan has a use for few ops. So while a step
-// repeats the last one size for size, the others are only counted. Their outputs get no recipes.
-bool Follower::Skim(const Call& call, const PendingOp& op) {
-  if (!step_ || !step_->skims) return false;
-  const PlanCursor::Habit* habit = step_->options.plan->NextHabit();
-  step_->skims = habit != nullptr && habit->sizes == op.call.id.sizes;
-  if (!step_->skims || habit->matters || !call.op.pure || !op.all_plain || op.other_stream ||
-      (IsForward(step_->phase) && !c10::GradMode::is_enabled())) {
-    return false;
+  if (care == Care::kTrack) {
+    const Session session(*this);
+    Finish(call, op);
+  } else if (call.op.region == OpTraits::Region::kBackward) {
+    const Session session(*this);
+    ForgetDonated(call);
   }
-  ++step_->stats.ops;
-  ++step_->stats.skimmed_ops;
-  step_->plan->BeforeOp(op.call.id.signature);
-  MakeRoom(habit->need_bytes);
-  return true;
 }
 
 bool Follower::TouchesDevice(const Call& call) const {
@@ -144,17 +110,22 @@ TrackedPtr Follower::Resolve(const at::TensorBase& tensor) {
   return value;
 }
 
+// Custom autograd functions run with grad mode off, and may run raw kernels. The one around a
+// compiled region runs nothing else.
+bool Follower::Records(const Call& call) const {
+  return step_ && IsForward(step_->phase) &&
+         (c10::GradMode::is_enabled() || call.op.region == OpTraits::Region::kForward);
+}
+
 void Follower::Prepare(const Call& call, PendingOp& op) {
   const bool forward = step_ && IsForward(step_->phase);
-  // Custom autograd functions run with grad mode off, and may run raw kernels. The one around a
-  // compiled region runs nothing else.
-  const bool records =
-      forward && (c10::GradMode::is_enabled() || call.op.region == OpTraits::Region::kForward);
+  const bool records = Records(call);
   if (call.op.region != OpTraits::Region::kNone) BeforeRegion(call);
   if (forward && !records) ledger_.Barrier();
   if (forward) headroom_.BeforeForwardOp();
   op.observer->BeforeOp(call);
   ReadArguments(call, op);
+  op.overwrites = !op.writes.empty();
 
   if (step_) {
     ++step_->stats.ops;
@@ -162,7 +133,7 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
       op.planned = step_->plan->BeforeOp(op.call.id.signature);
       if (!op.planned && step_->phase != Phase::kOptimizer) ++step_->stats.unmatched_ops;
     }
-    if (records && op.all_plain && !op.other_stream) RecordRecipe(call, op);
+    if (records && op.needs_recipe && op.all_plain && !op.other_stream) RecordRecipe(call, op);
     const Need need = NeedOf(call, op);
     MakeRoom(need);
     if (call.op.convolves && !op.call.known_bytes && at::globalContext().benchmarkCuDNN()) {
@@ -290,7 +261,8 @@ void Follower::RunKernel(const Call& call, PendingOp& op) {
   // An op that may have written anything before it fails cannot simply be run again.
   const bool retries = !device_.is_cpu() && !call.wrapped &&
                        call.op.role == OpTraits::Role::kKernel &&
-                       (op.writes.empty() || call.op.batch_norm) && (!call.op.random || op.recipe);
+                       (!op.overwrites || call.op.batch_norm) &&
+                       (!call.op.random || (call.op.rerunnable && !op.other_stream));
   const auto run = [&] {
     op.observer->BeforeKernel();
     call.Run();
@@ -299,12 +271,14 @@ void Follower::RunKernel(const Call& call, PendingOp& op) {
   if (!retries) return run();
   const size_t base = call.stack.size() - call.arguments().size();
   op.arguments.assign(call.arguments().begin(), call.arguments().end());
+  std::optional<Draw> draw;
+  if (call.op.random) draw.emplace(call.op, op.arguments, device_);
   bool first = true;
   const auto attempt = [&] {
     if (!std::exchange(first, false)) {
       call.stack.resize(base);
       call.stack.insert(call.stack.end(), op.arguments.begin(), op.arguments.end());
-      if (call.op.random) op.recipe->RewindGenerator();
+      if (draw) draw->Rewind();
       op.start_bytes = backend_.AllocatedBytes();
       backend_.TakeHighWater();
     }

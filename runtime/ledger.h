@@ -50,9 +50,12 @@ class Ledger {
 
   // --- Values ---
 
-  // Whether the tensor is plain, on the device and has bytes. The next two take only such.
+  // Whether the tensor is plain, on the device and has bytes. Lookup and Add take only such.
   bool Tracks(const at::TensorBase& tensor) const;
   TrackedPtr Lookup(const at::TensorBase& tensor) const;
+  bool Knows(const c10::Storage& storage) const {
+    return values_.contains(storage.unsafeGetStorageImpl());
+  }
   TrackedPtr Add(const at::TensorBase& tensor);
   // Ends `value`, whose storage is about to be written, and gives the version that follows it.
   TrackedPtr Overwrite(const TrackedPtr& value);

@@ -59,6 +59,7 @@ void DescribeRegion(std::string_view name, OpTraits& op) {
   op.random = true;
   if (op.handle.schema().overload_name() == "foreign") return;
   op.role = OpTraits::Role::kKernel;
+  op.skimmable = true;
   op.rerunnable = op.region == Region::kForward;
   // The region's own body keeps a rerun from writing to them.
   if (op.rerunnable) op.access[kRegionWrittenArgument] = OpTraits::Access::kStatistics;
@@ -93,6 +94,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : handle(op) {
     if (IsOneOf(argument.name(), {"size", "input_size", "input_sizes"})) size_argument = index;
     ++index;
   }
+  writes = schema.is_mutable() || normalizes;
   if (schema.name().starts_with("lowtide::compiled_")) DescribeRegion(name, *this);
   if (role != Role::kKernel || region != Region::kNone) return;
 
@@ -112,8 +114,8 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : handle(op) {
   convolves = growth == Growth::kConvolution || name == "convolution_backward";
   casts = name == "_to_copy";
   copies = name.find("copy") != std::string_view::npos;
-  pure =
-      !schema.is_mutable() && !normalizes && !random && !allocates && growth != Growth::kSelection;
+  // What is left unwritten or copied into may be a weight that sharded training refills.
+  skimmable = !allocates && !(writes && copies) && growth != Growth::kSelection;
 }
 
 }  // namespace lowtide::core

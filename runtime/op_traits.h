@@ -61,7 +61,8 @@ struct OpTraits {
   int dtype_argument = -1;
   int size_argument = -1;
 
-  bool pure = false;  // It only makes outputs from its inputs, of sizes that follow from theirs.
+  bool skimmable = false;  // Its sizes decide what it allocates, and its schema what it writes.
+  bool writes = false;     // To some argument, at least in training.
   bool rerunnable = false;
   bool racy = false;       // Gives the same bits twice only with deterministic algorithms on.
   bool random = false;     // Draws from a generator.

@@ -24,8 +24,14 @@ PlanCursor::PlanCursor(std::shared_ptr<const Plan> plan)
     ops_by_trail_[Extend(trail_, plan_->ops[op].signature)].emplace_back(op);
   }
   for (int place = 0; place < std::ssize(plan_->values); ++place) {
-    places_[{plan_->values[place].producer, plan_->values[place].output}] = place;
-    MarkAsMattering(plan_->values[place].producer);
+    const PlannedValue& value = plan_->values[place];
+    places_[{value.producer, value.output}] = place;
+    if (Habit* habit = HabitOf(value.producer)) habit->named = true;
+    if (value.method == Method::kRecompute) MarkAsRerun(value.producer);
+  }
+  for (const Action& action : plan_->actions) {
+    const int place = action.verb == Verb::kRecompute ? PlaceOf(action.value) : -1;
+    if (place >= 0) MarkAsRerun(plan_->values[place].producer);
   }
   Rewind();
 }
@@ -62,8 +68,12 @@ void PlanCursor::Learn(OpId op, uint64_t sizes, int64_t need_bytes) {
   habits_[op.index].need_bytes = need_bytes;
 }
 
-void PlanCursor::MarkAsMattering(OpId op) {
-  if (op && op.index < std::ssize(habits_)) habits_[op.index].matters = true;
+PlanCursor::Habit* PlanCursor::HabitOf(OpId op) {
+  return op && op.index < std::ssize(habits_) ? &habits_[op.index] : nullptr;
+}
+
+void PlanCursor::MarkAsRerun(OpId op) {
+  if (Habit* habit = HabitOf(op)) habit->rerun = true;
 }
 
 bool PlanCursor::finished() const {

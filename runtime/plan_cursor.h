@@ -37,14 +37,15 @@ class PlanCursor {
   struct Habit {
     uint64_t sizes = 0;
     int64_t need_bytes = 0;
-    bool matters = false;  // The plan names an output of it, or may rerun an op that reads one.
+    bool named = false;  // The plan names an output of it.
+    bool rerun = false;  // The plan may rerun it, or an op that reads an output of it.
   };
   // Null after the last op.
   const Habit* NextHabit() const {
     return next_.index < std::ssize(habits_) ? &habits_[next_.index] : nullptr;
   }
   void Learn(OpId op, uint64_t sizes, int64_t need_bytes);
-  void MarkAsMattering(OpId op);
+  void MarkAsRerun(OpId op);
 
   // Whether the last step went just as planned, so that the habits are all known.
   bool rehearsed() const { return rehearsed_; }
@@ -58,6 +59,8 @@ class PlanCursor {
   int PlaceOf(OpId producer, int output) const;
 
  private:
+  Habit* HabitOf(OpId op);
+
   std::shared_ptr<const Plan> plan_;
   absl::flat_hash_map<uint64_t, std::vector<OpId>> ops_by_trail_;
   absl::flat_hash_map<std::pair<OpId, int>, int> places_;

@@ -42,7 +42,7 @@ void PlanRunner::Bind(OpId op, int output, const TrackedPtr& value) {
   const int place = cursor_.PlaceOf(op, output);
   if (place < 0) return;
   if (value->recipe && cursor_.plan().values[place].method == Method::kRecompute) {
-    for (const TrackedPtr& input : value->recipe->inputs) cursor_.MarkAsMattering(input->producer);
+    for (const TrackedPtr& input : value->recipe->inputs) cursor_.MarkAsRerun(input->producer);
   }
   value->place = place;
   values_[place] = value;

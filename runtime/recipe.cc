@@ -5,7 +5,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -22,16 +21,6 @@ constexpr std::array<std::pair<at::Float32Backend, at::Float32Op>, 4> kPrecision
     {at::Float32Backend::MKLDNN, at::Float32Op::MATMUL},
     {at::Float32Backend::MKLDNN, at::Float32Op::CONV},
 }};
-
-at::Generator Snapshot(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.clone();
-}
-
-void Rewind(at::Generator generator, const at::Generator& snapshot) {
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_state(snapshot.get_state());
-}
 
 bool IsConstant(const c10::IValue& value) {
   return value.isNone() || value.isScalar() || value.isDevice() || value.isString() ||
@@ -69,6 +58,12 @@ at::Tensor View::Over(c10::Storage storage) const {
                                                                     : c10::DispatchKey::CUDA);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
+at::Tensor View::Over(c10::Storage storage, const c10::VariableVersion& version_counter) const {
+  at::Tensor tensor = Over(std::move(storage));
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->set_version_counter(version_counter);
   return tensor;
 }
 
@@ -111,12 +106,7 @@ std::shared_ptr<Recipe> Recipe::Record(const OpTraits& op, c10::ArrayRef<c10::IV
       recipe->is_region()) {
     recipe->settings_ = KernelSettings::Current();
   }
-  if (op.random) {
-    const bool given = op.generator_argument >= 0 && arguments[op.generator_argument].isGenerator();
-    recipe->generator_ = given ? arguments[op.generator_argument].toGenerator()
-                               : at::globalContext().defaultGenerator(device);
-    recipe->generator_before_ = Snapshot(recipe->generator_);
-  }
+  if (op.random) recipe->draw_.emplace(op, arguments, device);
   return recipe;
 }
 
@@ -168,8 +158,6 @@ std::optional<c10::IValue> Recipe::RecordTensor(const at::Tensor& tensor, Operan
   operands_.push_back(std::move(operand));
   return c10::IValue();
 }
-
-void Recipe::RewindGenerator() const { Rewind(generator_, generator_before_); }
 
 bool Recipe::Equals(const Recipe& other) const {
   const auto same = [](const c10::IValue& a, const c10::IValue& b) {
@@ -226,13 +214,13 @@ absl::InlinedVector<c10::Storage, 4> Recipe::Run(std::span<const c10::Storage> s
   torch::jit::Stack stack = Arguments(storages);
 
   const auto settings_now = settings_ ? std::optional(KernelSettings::Current()) : std::nullopt;
-  const at::Generator generator_now = op_.random ? Snapshot(generator_) : at::Generator();
+  const auto next_draw = draw_ ? std::optional(draw_->Next()) : std::nullopt;
   const absl::Cleanup restore = [&] {
     if (settings_now) settings_now->Apply();
-    if (op_.random) Rewind(generator_, generator_now);
+    if (next_draw) next_draw->Rewind();
   };
   if (settings_) settings_->Apply();
-  if (op_.random) RewindGenerator();
+  if (draw_) draw_->Rewind();
   if (shortcut && shortcut->run != nullptr) {
     stack = {shortcut->run(stack[0].toTensor())};
   } else {

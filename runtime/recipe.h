@@ -4,7 +4,6 @@
 #define LOWTIDE_RUNTIME_RECIPE_H_
 
 #include <ATen/Context.h>
-#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <c10/core/Storage.h>
@@ -18,6 +17,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
+#include "runtime/draw.h"
 #include "runtime/op_traits.h"
 
 namespace lowtide::core {
@@ -41,6 +41,7 @@ struct View {
       : sizes{count}, strides{1}, offset(first), dtype(c10::scalarTypeToTypeMeta(type)) {}
 
   at::Tensor Over(c10::Storage storage) const;
+  at::Tensor Over(c10::Storage storage, const c10::VariableVersion& version_counter) const;
   bool operator==(const View&) const = default;
 
   c10::DimVector sizes;
@@ -80,9 +81,6 @@ class Recipe {
 
   // Runs the op on storages that hold `inputs`, and gives those of `outputs`.
   absl::InlinedVector<c10::Storage, 4> Run(std::span<const c10::Storage> storages) const;
-
-  // Takes back what a random op has drawn since it was recorded.
-  void RewindGenerator() const;
 
   bool casts() const { return op_.casts; }
   bool is_region() const { return op_.region != OpTraits::Region::kNone; }
@@ -138,8 +136,7 @@ class Recipe {
   absl::InlinedVector<Operand, 2> operands_;
   bool grad_mode_ = false;
   std::optional<KernelSettings> settings_;
-  at::Generator generator_;
-  at::Generator generator_before_;
+  std::optional<Draw> draw_;
 };
 
 }  // namespace lowtide::core

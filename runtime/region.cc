@@ -28,7 +28,7 @@ void RunBody(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   RegionCall::Tensors inputs = torch::jit::pop(*stack).toTensorVector();
   torch::jit::drop(*stack, 2);
   const auto body = c10::static_intrusive_pointer_cast<Body>(torch::jit::pop(*stack).toCapsule());
-  stack->emplace_back(body->run(std::move(inputs), std::move(written)));
+  stack->emplace_back(body->run(std::move(inputs), std::move(written), body.use_count() > 1));
 }
 
 std::vector<OpTraits> DefineOperators() {

@@ -27,8 +27,9 @@ struct RegionCall {
   Tensors inputs;
   Tensors written;
   // Runs the region. A rerun gives it nothing as `written`: it must then work on copies of what
-  // those held at first. Backward frees its inputs as it goes, so no one else keeps them.
-  std::function<Tensors(Tensors inputs, Tensors written)> body;
+  // those held at first, which it needs only if it is `kept` for one. Backward frees its inputs as
+  // it goes, so no one else keeps them.
+  std::function<Tensors(Tensors inputs, Tensors written, bool kept)> body;
 };
 
 // Where the operators that stand for regions have their arguments.

@@ -25,6 +25,11 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 // later, so it moves on to each new version.
 struct Slot {
   TrackedPtr value;
+
+  // While its claim is deferred, it has these in place of a value. See follower_skim.cc.
+  c10::Storage storage;
+  c10::VariableVersion version_counter;
+  int place = -1;  // Among the step's deferred slots.
 };
 
 // One version of one storage.

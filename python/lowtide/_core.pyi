@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import ClassVar, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 from torch import Tensor, device, nn
 
@@ -107,6 +107,19 @@ class Pass:
     BACKWARD: ClassVar[Pass]
     INFERENCE: ClassVar[Pass]
 
+class Code:
+    kind: Pass
+    def __init__(
+        self, number: int, kind: Pass, written: list[int], foreign: bool, mixed: bool
+    ) -> None: ...
+    def launch(
+        self,
+        guess_bytes: int | None,
+        compiled: Callable[[list[Any]], _Result],
+        arguments: Sequence[Any],
+        /,
+    ) -> _Result: ...
+
 class Fusion:
     NONE: ClassVar[Fusion]
     POINTWISE: ClassVar[Fusion]
@@ -146,16 +159,6 @@ class PlannedPartition:
     ) -> None: ...
 
 def partitions_of(plan: Plan, /) -> list[PlannedPartition]: ...
-def run_region(
-    kind: Pass,
-    foreign: bool,
-    code: int,
-    guess_bytes: int,
-    inputs: list[Tensor],
-    written: list[Tensor],
-    body: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
-    /,
-) -> None: ...
 def intercepting() -> bool: ...
 def unintercepted(work: Callable[[], _Result], /) -> _Result: ...
 def time_alone(on: device, work: Callable[[], object], /) -> float: ...

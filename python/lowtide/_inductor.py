@@ -19,6 +19,7 @@ from torch import fx
 from . import _core
 
 Compiled = Callable[..., Any]
+Launch = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NAMES = (
@@ -135,17 +136,6 @@ def under_saved_tensor_hooks() -> bool:
 def expression(size: int | torch.SymInt) -> Any:
     """An int, or a SymPy expression."""
     return size if isinstance(size, int) else size.node.expr
-
-
-@dataclasses.dataclass(frozen=True)
-class Code:
-    """What is known of a graph that Inductor has compiled."""
-
-    number: int
-    kind: _core.Pass
-    written: frozenset[int]
-    foreign: bool  # See runtime/region.h.
-    mixed: bool  # It uses the CPU beside a GPU.
 
 
 @dataclasses.dataclass
@@ -311,7 +301,7 @@ def _partitioner_class() -> Any:
     return LowtidePartitioner
 
 
-def _describe(graph: Any) -> Code:
+def _describe(graph: Any) -> _core.Code:
     kind = _core.Pass.FORWARD
     if graph.fx_kwargs.get("is_backward"):
         kind = _core.Pass.BACKWARD
@@ -319,10 +309,10 @@ def _describe(graph: Any) -> Code:
         kind = _core.Pass.INFERENCE
     source = graph.source_code
     unrepeatable = kind == _core.Pass.FORWARD and _UNREPEATABLE.search(source)
-    return Code(
+    return _core.Code(
         hash(graph.cache_key),
         kind,
-        frozenset(graph.mutated_input_idxs),
+        sorted(graph.mutated_input_idxs),
         foreign=bool(unrepeatable or _FOREIGN.search(source)),
         mixed=len(graph.device_types) > 1,
     )
@@ -364,9 +354,9 @@ def _without_cuda_graphs(wrapper: Any) -> Any:
 
 def install(
     make_region: Callable[[Source, fx.GraphModule, Sequence[Any]], Compiled],
-    run: Callable[[Code, Callable[[list[Any]], Any], list[Any]], Any],
+    launcher: Callable[[_core.Code], Launch],
 ) -> None:
-    """Sends a followed step's training graphs to `make_region`, and Inductor's code to `run`.
+    """Sends a followed step's training graphs to `make_region`, and their code to `launcher`.
 
     Dynamo's guards tell a followed step from any other by its dispatch keys, so a model is
     compiled anew for it, and goes back to its own code afterwards.
@@ -381,15 +371,19 @@ def install(
     def follow_code() -> None:
         graph_class: Any = torch._inductor.output_code.CompiledFxGraph
         call_plainly = graph_class.__call__
-        codes: dict[str, Code] = {}
+        launches: dict[str, Launch] = {}
+
+        @untraced
+        def run(graph: Any, arguments: list[Any]) -> Any:  # A rerun may come from any frame.
+            return call_plainly(graph, arguments)
 
         @untraced
         def call(graph: Any, arguments: list[Any]) -> Any:
             if not _core.intercepting():
                 return call_plainly(graph, arguments)
-            if graph.cache_key not in codes:
-                codes[graph.cache_key] = _describe(graph)
-            return run(codes[graph.cache_key], functools.partial(call_plainly, graph), arguments)
+            if graph.cache_key not in launches:
+                launches[graph.cache_key] = launcher(_describe(graph))
+            return launches[graph.cache_key](functools.partial(run, graph), arguments)
 
         graph_class.__call__ = call
 

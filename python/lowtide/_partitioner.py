@@ -1,6 +1,7 @@
 """Decides, for one run, what each call of a compiled region saves."""
 
 import collections
+import operator
 from collections.abc import Callable
 
 from . import _core
@@ -22,7 +23,7 @@ _MOST_REVISIONS = 6
 
 
 def _within(sizes: Sizes, limits: Sizes) -> bool:
-    return len(sizes) == len(limits) and all(a <= b for a, b in zip(sizes, limits, strict=True))
+    return len(sizes) == len(limits) and all(map(operator.le, sizes, limits))
 
 
 class Partitioner:

@@ -93,7 +93,7 @@ class Region:
     def __call__(self, *args: Any) -> Any:
         if _inductor.is_tracing():  # DDP's optimizer calls each piece on fake tensors.
             return self._variants[self._first][0](*args)
-        sizes = tuple(args[index] for index in self._source.symbols)
+        sizes = tuple(map(args.__getitem__, self._source.symbols))
         if self.chooser and _core.intercepting() and _may_choose():
             if self.chooser.measuring:
                 self.trace()

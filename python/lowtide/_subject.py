@@ -35,7 +35,7 @@ def install_hooks() -> None:
 
     torch_optimizer.register_optimizer_step_pre_hook(before)
     torch_optimizer.register_optimizer_step_post_hook(after)
-    _inductor.install(_regions.Region, _launch.launch)
+    _inductor.install(_regions.Region, _launch.launcher)
     # The one thing that every call of a custom function does first is to make its context.
     torch.autograd.function.BackwardCFunction.__init__ = _launch.begin_function  # type: ignore[method-assign, assignment]
 

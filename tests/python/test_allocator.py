@@ -7,20 +7,29 @@ from torch import nn
 import lowtide
 from device import DEVICE, ON_GPU
 from harness import assert_same, execute
-from nets import loss_of, net, train
+from nets import WIDTH, Block, loss_of, net, train
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="a CPU's allocator has no cap")
 
 
-def test_running_out_below_the_budget_changes_nothing():
+def compiled():
+    """Without running statistics, as a region that has written anything is not tried again."""
+    model = net(lambda: nn.Sequential(*list(Block().children())[1:]), depth=24)
+    for block in model:
+        block.compile(dynamic=False)
+    return model.insert(0, nn.LayerNorm(WIDTH, device=DEVICE))
+
+
+@pytest.mark.parametrize("make", [net, compiled])
+def test_running_out_below_the_budget_changes_nothing(make):
     def scenario(run):
-        model = net()
+        model = make()
         if run.limited:
             torch.cuda.empty_cache()
             cap = torch.cuda.memory_reserved() + plain.half
             run.cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
             torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
-        train(run, run.limit(model), steps=8)
+        train(run, run.limit(model, partition=False), steps=8)
 
     plain = execute(scenario)
     failures = torch.cuda.memory_stats()["num_ooms"]

@@ -89,15 +89,6 @@ def test_layers_unfrozen_in_the_middle_of_a_run(run):
     train(run, model, steps=3)
 
 
-@same_as_plain(modes=["half"])
-def test_more_forwards_after_steps_that_skim(run):
-    model = run.limit(net())
-    train(run, model, steps=6)
-    if run.limited:
-        assert run.tide._governor.last_step.skimmed_ops > 0
-    train(run, model, lambda: sum(loss_of(model(batch())) for _ in range(3)), steps=2)
-
-
 @pytest.mark.parametrize(
     "make",
     [

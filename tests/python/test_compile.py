@@ -97,6 +97,23 @@ def test_a_block_is_rerun_whole_with_its_masks_and_statistics():
     assert_within(plain.half, limited)
 
 
+def test_blocks_that_were_skimmed_are_evicted_when_the_step_goes_on():
+    def scenario(run):
+        model = run.limit(compiled_blocks(), partition=False)
+        train(run, model, steps=STEPS)
+        if run.limited:
+            assert run.tide._governor.last_step.skimmed_ops >= 2 * (len(model) - 1)
+        model.extend(list(model)[1:])
+        train(run, model, steps=2)
+
+    plain = execute(scenario)
+    budget = int(1.2 * max(step.peak for step in plain.steps[:STEPS]))
+    assert plain.peak > budget
+    limited = execute(scenario, budget)
+    assert_same(plain, limited)
+    assert_within(budget, limited)
+
+
 def test_another_thread_may_watch_while_blocks_are_rerun():
     """A rerun holds the runtime's lock and needs the GIL. The watcher has them the other way."""
 

@@ -1,0 +1,70 @@
+"""Steps that repeat the last one are skimmed, and may still take another turn at any op."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness import assert_same, assert_within, execute, same_as_plain
+from nets import WIDTH, Block, batch, loss_of, net, train
+
+SETTLED = 6
+
+
+def settle(run, model):
+    train(run, model, steps=SETTLED)
+    if run.limited:
+        assert run.tide._governor.last_step.skimmed_ops > 0
+
+
+def with_room_for_one_step(scenario):
+    """The plan then has nothing to do, so that all that can be skimmed is."""
+    plain = execute(scenario)
+    budget = int(1.1 * max(step.peak for step in plain.steps[:SETTLED]))
+    assert plain.peak > 1.3 * budget
+    limited = execute(scenario, budget)
+    assert_same(plain, limited)
+    assert_within(budget, limited)
+
+
+class Drifting(nn.Module):
+    """Its output is cheap to recompute, from a buffer that it then writes to."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(2 * WIDTH))
+
+    def forward(self, x):
+        shifted = x.sin() + self.shift
+        self.shift.add_(0.25)
+        return shifted.cos()
+
+
+@pytest.mark.parametrize("middle", [nn.GELU, Drifting])
+@same_as_plain(modes=["half"])
+def test_more_forwards_than_ever_before(run, middle):
+    model = run.limit(net(lambda: Block(middle())))
+    settle(run, model)
+    train(run, model, lambda: sum(loss_of(model(batch())) for _ in range(3)), steps=2)
+
+
+def test_a_step_that_goes_on_past_the_end_of_its_forward():
+    def scenario(run):
+        model = run.limit(net(lambda: Block(nn.ReLU(inplace=True))))
+        settle(run, model)
+        model.extend(list(model))
+        train(run, model, steps=2)
+
+    with_room_for_one_step(scenario)
+
+
+def test_what_a_skimmed_step_left_behind_is_evicted_in_a_later_one():
+    def scenario(run):
+        model = run.limit(net())
+        settle(run, model)
+        loss = loss_of(model(batch()))
+        loss.backward(retain_graph=True)
+        loss_of(model(batch())).backward()
+        loss.backward()
+        run.end_step(model)
+
+    with_room_for_one_step(scenario)
