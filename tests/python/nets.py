@@ -58,6 +58,12 @@ def loss_of(output):
     return output.float().square().mean()
 
 
+def loss_with_ballast(model):
+    """When forward is done, it needs much of what a `net` has saved again."""
+    output = model(batch())
+    return loss_of(output) + output.detach().repeat(1, 56).max()
+
+
 def adamw(*models):
     return torch.optim.AdamW([p for m in models for p in m.parameters() if p.requires_grad], 1e-3)
 

@@ -14,8 +14,9 @@ pytestmark = pytest.mark.skipif(not ON_GPU, reason="a CPU's allocator has no cap
 
 def compiled():
     """Without running statistics, as a region that has written anything is not tried again."""
-    model = net(lambda: nn.Sequential(*list(Block().children())[1:]), depth=24)
+    model = net(depth=24)
     for block in model:
+        block.norm = nn.Identity()
         block.compile(dynamic=False)
     return model.insert(0, nn.LayerNorm(WIDTH, device=DEVICE))
 

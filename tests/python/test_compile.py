@@ -15,7 +15,7 @@ import lowtide
 from device import DEVICE
 from harness import assert_same, assert_within, check, execute, same_as_plain
 from lowtide import _inductor
-from nets import ROWS, WIDTH, Apply, Block, batch, loss_of, net, train
+from nets import ROWS, WIDTH, Apply, Block, batch, loss_of, loss_with_ballast, net, train
 
 # Two steps are measured, the next compiles, and one more is measured before the plan is final.
 STEPS = 6
@@ -97,17 +97,16 @@ def test_a_block_is_rerun_whole_with_its_masks_and_statistics():
     assert_within(plain.half, limited)
 
 
-def test_blocks_that_were_skimmed_are_evicted_when_the_step_goes_on():
+def test_blocks_that_were_skimmed_are_evicted_when_the_step_takes_another_turn():
     def scenario(run):
         model = run.limit(compiled_blocks(), partition=False)
         train(run, model, steps=STEPS)
         if run.limited:
             assert run.tide._governor.last_step.skimmed_ops >= 2 * (len(model) - 1)
-        model.extend(list(model)[1:])
-        train(run, model, steps=2)
+        train(run, model, lambda: loss_with_ballast(model), steps=2)
 
     plain = execute(scenario)
-    budget = int(1.2 * max(step.peak for step in plain.steps[:STEPS]))
+    budget = int(1.1 * max(step.peak for step in plain.steps[:STEPS]))
     assert plain.peak > budget
     limited = execute(scenario, budget)
     assert_same(plain, limited)

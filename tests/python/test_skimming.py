@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from harness import assert_same, assert_within, execute, same_as_plain
-from nets import WIDTH, Block, batch, loss_of, net, train
+from nets import WIDTH, Block, batch, loss_of, loss_with_ballast, net, train
 
 SETTLED = 6
 
@@ -47,12 +47,11 @@ def test_more_forwards_than_ever_before(run, middle):
     train(run, model, lambda: sum(loss_of(model(batch())) for _ in range(3)), steps=2)
 
 
-def test_a_step_that_goes_on_past_the_end_of_its_forward():
+def test_room_is_made_at_the_end_of_a_skimmed_forward():
     def scenario(run):
         model = run.limit(net(lambda: Block(nn.ReLU(inplace=True))))
         settle(run, model)
-        model.extend(list(model))
-        train(run, model, steps=2)
+        train(run, model, lambda: loss_with_ballast(model), steps=2)
 
     with_room_for_one_step(scenario)
 
@@ -63,7 +62,7 @@ def test_what_a_skimmed_step_left_behind_is_evicted_in_a_later_one():
         settle(run, model)
         loss = loss_of(model(batch()))
         loss.backward(retain_graph=True)
-        loss_of(model(batch())).backward()
+        loss_with_ballast(model).backward()
         loss.backward()
         run.end_step(model)
 
