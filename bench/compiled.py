@@ -11,7 +11,8 @@ Every block is compiled by itself, for Lowtide and for its peers alike. The part
     gradients   errors against float32, at a quarter of the batch and without dropout
     startup     the time that the first steps add, with empty caches and with a saved plan
 
-Each case is a process. They compile side by side, and take turns on the device.
+Each case is a process. They compile side by side and take turns on the device, and the others are
+paused while one is timed.
 """
 
 import argparse
@@ -131,7 +132,8 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
         work.seconds(work.step)
         first_peaks.append(work.take_peak() or (tide.peak_bytes if tide else 0))
     first_seconds = turn.clock() - start
-    sample = work.measure(warmup=1)
+    with turn.alone():
+        sample = work.measure(warmup=3 if case.cache == "shared" else 0)
     result: Result = {
         "seconds": sample.seconds,
         "peak_bytes": sample.peak_bytes,
@@ -151,7 +153,7 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
     reference = Path(name("compile") + ".pt")
     if case.label == "compile":
         torch.save(work.gradients(SAMPLES_PER_PARAMETER), reference)
-    elif tide and case.compiles == "blocks" and reference.exists():
+    elif case.compiles == "blocks" and case.cache == "shared" and reference.exists():
         gradients = work.gradients(SAMPLES_PER_PARAMETER)
         result["distance_from_compile"] = distance(gradients, torch.load(reference))
     return result
@@ -173,6 +175,8 @@ def measure_gradients(example: Example, turn: Turn) -> Result:
                 module.p = 0
             if hasattr(module, "attention_dropout"):
                 vars(module)["attention_dropout"] = 0.0
+            if hasattr(module, "bn3"):  # Or a rounding error grows to the size of the gradient.
+                nn.init.constant_(module.get_parameter("bn3.weight"), 0.05)
         if exact:
             work.model.float()
         return work

@@ -38,25 +38,55 @@ class Job:
     cache: Path
 
 
+class Crowd:
+    """What all the processes share."""
+
+    def __init__(self, context: Any, lock: str, at_once: int) -> None:
+        self.lock = lock
+        self.groups = context.RawArray("i", at_once)  # Of the running jobs; 0 for a free place.
+        self.paused_seconds = context.RawValue("d")
+
+    def signal_others(self, number: int) -> None:
+        for group in set(self.groups) - {0, os.getpid()}:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(group, number)  # Which leads no group while it still imports.
+                os.killpg(group, number)
+
+    def replace(self, old: int, new: int) -> None:
+        self.groups[list(self.groups).index(old)] = new
+
+
 class Turn:
     """One job's hold on the device."""
 
-    def __init__(self, lock: str, device: str) -> None:
+    def __init__(self, crowd: Crowd, device: str) -> None:
         self.device = device
-        self._lock = os.open(lock, os.O_RDONLY)
+        self._crowd = crowd
+        self._lock = os.open(crowd.lock, os.O_RDONLY)
         self._cores = sorted(os.sched_getaffinity(0))
         self._waited = 0.0
         self._compiles = 0
         self._move_to(self._cores[_OWN_CORES:])
 
     def clock(self) -> float:
-        """Stands still while the job waits for its turn."""
-        return time.perf_counter() - self._waited
+        """Stands still while the job is paused, or waits for its turn."""
+        return float(time.perf_counter() - self._crowd.paused_seconds.value - self._waited)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Pauses the other jobs: compilers slow the host's launches, and try kernels themselves."""
+        start = time.perf_counter()
+        self._crowd.signal_others(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._crowd.paused_seconds.value += time.perf_counter() - start
+            self._crowd.signal_others(signal.SIGCONT)
 
     def take(self) -> None:
-        start = time.perf_counter()
+        start = self.clock()
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self._waited += time.perf_counter() - start
+        self._waited += self.clock() - start
         self._move_to(self._cores[:_OWN_CORES])
 
     def begin_compile(self, *_: object) -> None:
@@ -83,14 +113,14 @@ class Turn:
                 os.sched_setaffinity(int(thread.name), cores)
 
 
-def _run(job: Job, lock: str, device: str) -> None:
+def _run(job: Job, crowd: Crowd, device: str) -> None:
     from torch._inductor import async_compile, compile_fx, config
 
     os.setpgid(0, 0)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.cache)
     os.environ["TRITON_CACHE_DIR"] = str(job.cache / "triton")
     try:
-        turn = Turn(lock, device)
+        turn = Turn(crowd, device)
         config.compile_threads = 1 if device == "cpu" else _COMPILE_THREADS
         config.worker_start_method = "fork"  # Which saves each worker the import of torch.
         if device != "cpu":
@@ -142,15 +172,17 @@ def run_jobs(
     done: set[Name] = set()
     running: dict[Any, Job] = {}
     with tempfile.NamedTemporaryFile() as lock:
+        crowd = Crowd(context, lock.name, at_once)
         try:
             while time.monotonic() < deadline:
                 ready = [job for job in waiting if done.issuperset(job.needs)]
                 for job in ready[: at_once - len(running)]:
                     waiting.remove(job)
                     job.result.unlink(missing_ok=True)
-                    process = context.Process(target=_run, args=(job, lock.name, device))
+                    process = context.Process(target=_run, args=(job, crowd, device))
                     process.start()
                     running[process] = job
+                    crowd.replace(0, process.pid)
                 if not running:
                     return
                 multiprocessing.connection.wait([each.sentinel for each in running], timeout=0.5)
@@ -158,9 +190,12 @@ def run_jobs(
                     job = running.pop(process)
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
-                    result = {"error": f"exit code {process.exitcode}"}
+                    crowd.replace(process.pid, 0)
                     if job.result.exists():
                         result = json.loads(job.result.read_text())
+                    else:
+                        result = {"error": f"exit code {process.exitcode}"}
+                        crowd.signal_others(signal.SIGCONT)  # It may have paused them.
                     if "error" not in result:
                         done.add(job.name)
                     yield job.name, result
