@@ -12,7 +12,7 @@ Every block is compiled by itself, for Lowtide and for its peers alike. The part
     startup     the time that the first steps add, with empty caches and with a saved plan
 
 Each case is a process. They compile side by side and take turns on the device, and the others are
-paused while one is timed.
+paused while one is measured.
 """
 
 import argparse
@@ -127,10 +127,14 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
         # Compiles with nothing saved, which leaves the device to the others meanwhile.
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
             work.loss()
-    first_peaks = []
-    for _ in range(first_steps):
+
+    def step() -> int:
         work.seconds(work.step)
-        first_peaks.append(work.take_peak() or (tide.peak_bytes if tide else 0))
+        return work.take_peak() or (tide.peak_bytes if tide else 0)
+
+    first_peaks = [step()]
+    with turn.alone():  # Lowtide plans by what it measures from the second step on.
+        first_peaks += [step() for _ in range(first_steps - 1)]
     first_seconds = turn.clock() - start
     with turn.alone():
         sample = work.measure(warmup=3 if case.cache == "shared" else 0)
@@ -231,32 +235,30 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        jobs = []
+        jobs: dict[tuple[str, str], Job] = {}
         for model, _, parts in (each.partition(":") for each in args.models):
             example = shrunk(EXAMPLES[args.size][model], args.shrink)
             name = partial(stem, folder, model)
             with torch.device("meta"):
                 example.builder()  # Imports its library, once for all the processes.
             chosen = parts.split(",") if parts else args.parts
-            for case in dict.fromkeys(case for part in chosen for case in cases_of(part)):
+            for case in (case for part in chosen for case in cases_of(part)):
                 needs = filter(None, (case.budget_from, case.plan_from, case.after))
                 cache = Path(scratch) / (f"{model}-{case.cache}" * (case.cache != "shared"))
                 work: Callable[[Turn], Result] = partial(measure, example, case, name)
-                jobs.append(
-                    Job(
-                        (model, case.label),
-                        partial(measure_gradients, example) if case.label == "gradients" else work,
-                        Path(name(case.label) + ".json"),
-                        [(model, label) for label in needs],
-                        args.cache if args.cache and case.cache == "shared" else cache,
-                    )
+                jobs[model, case.label] = Job(
+                    (model, case.label),
+                    partial(measure_gradients, example) if case.label == "gradients" else work,
+                    Path(name(case.label) + ".json"),
+                    [(model, label) for label in needs],
+                    args.cache if args.cache and case.cache == "shared" else cache,
                 )
         device = "cuda" if args.size == "full" else "cpu"
         # Only a process that has not used CUDA can fork, so this one learns the card's name late.
         with contextlib.redirect_stdout(None):
             results = Results(args.output / "compiled.json", "cpu")
         results.device = "no case has finished"
-        for (model, label), result in run_jobs(jobs, device, args.jobs, args.seconds):
+        for (model, label), result in run_jobs([*jobs.values()], device, args.jobs, args.seconds):
             results.device = result.pop("device", results.device)
             if "peak_bytes" in result:
                 result["peak_gib"] = result["peak_bytes"] / GIB

@@ -66,6 +66,8 @@ class Turn:
         self._cores = sorted(os.sched_getaffinity(0))
         self._waited = 0.0
         self._compiles = 0
+        self._alone = False
+        self._paused_at = 0.0
         self._move_to(self._cores[_OWN_CORES:])
 
     def clock(self) -> float:
@@ -74,14 +76,17 @@ class Turn:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Pauses the other jobs: compilers slow the host's launches, and try kernels themselves."""
-        start = time.perf_counter()
-        self._crowd.signal_others(signal.SIGSTOP)
+        """Pauses the other jobs, whose compilers slow the host's launches and try kernels.
+
+        They go on while this one compiles, as they may hold a lock in the compiler's cache.
+        """
+        self._alone = True
+        self._pause_others()
         try:
             yield
         finally:
-            self._crowd.paused_seconds.value += time.perf_counter() - start
-            self._crowd.signal_others(signal.SIGCONT)
+            self._alone = False
+            self._resume_others()
 
     def take(self) -> None:
         start = self.clock()
@@ -93,6 +98,8 @@ class Turn:
         self._compiles += 1
         if self._compiles > 1:
             return
+        if self._alone:
+            self._resume_others()
         self._move_to(self._cores[_OWN_CORES:])
         if self.device != "cpu":
             torch.cuda.synchronize()
@@ -102,8 +109,21 @@ class Turn:
 
     def end_compile(self, *_: object) -> None:
         self._compiles -= 1
-        if self._compiles == 0:
-            self.take()
+        if self._compiles > 0:
+            return
+        self.take()
+        if self._alone:
+            self._pause_others()
+
+    def _pause_others(self) -> None:
+        self._paused_at = time.perf_counter()
+        self._crowd.signal_others(signal.SIGSTOP)
+
+    def _resume_others(self) -> None:
+        seconds = time.perf_counter() - self._paused_at
+        self._crowd.paused_seconds.value += seconds
+        self._waited -= seconds  # This job's clock ran.
+        self._crowd.signal_others(signal.SIGCONT)
 
     def _move_to(self, cores: list[int]) -> None:
         for thread in (
@@ -201,6 +221,6 @@ def run_jobs(
                     yield job.name, result
         finally:
             for process, job in running.items():
-                print("Out of time:", *job.name)
+                print("Out of time:", *job.name, flush=True)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
