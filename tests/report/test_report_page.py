@@ -157,6 +157,7 @@ def test_a_notebook_shows_the_page_in_a_frame_of_its_own(browser, chain, tmp_pat
         page.goto(notebook.as_uri())
         expect(page.locator("h1")).to_have_text("Notebook")
         for frame in page.locator("iframe").all():
+            frame.scroll_into_view_if_needed()  # Chromium puts off the drawing of one out of sight.
             expect(frame.content_frame.locator("h1")).to_have_text(name)
             expect(frame.content_frame.locator("#curve canvas").first).to_be_visible()
         assert len(page.frames) == 3
