@@ -121,7 +121,7 @@ absl::Status RunAdvise(const AdviseFlags& flags, const Context& context) {
           absl::StrCat("The name ", output, " does not say what to write. End it in .json for the ",
                        "advice, or .html for the page."));
     }
-    LOWTIDE_RETURN_IF_ERROR(CheckOutput(output, flags.model.path));
+    LOWTIDE_RETURN_IF_ERROR(CheckOutput(output, FilesRead(flags.model)));
   }
   LOWTIDE_ASSIGN_OR_RETURN(const AdviceOptions options, ParseOptions(flags));
   const bool saved = Extension(flags.model.path) == ".json";

@@ -53,8 +53,7 @@ absl::Status RunBench(const BenchFlags& flags, const Context& context) {
       flags.convolution.out_channels == 0) {
     return absl::InvalidArgumentError(
         "Name a layer, its input and its output width, as in `conv --input 32x64x56x56 --out 128` "
-        "or "
-        "`linear --input 4096x1024:bf16 --out 4096`.");
+        "or `linear --input 4096x1024:bf16 --out 4096`.");
   }
   if (linear && flags.convolution != Convolution{.out_channels = flags.convolution.out_channels}) {
     return absl::InvalidArgumentError(

@@ -134,9 +134,10 @@ ExitStatus Finish(const absl::Status& status) {
 
 void Warn(const std::string& message) { Say("warning", message); }
 
-absl::Status CheckOutput(const std::string& output, const std::string& input) {
+absl::Status CheckOutput(const std::string& output, const std::vector<std::string>& inputs) {
   if (output.empty()) return absl::OkStatus();
-  if (std::error_code ignored; std::filesystem::equivalent(output, input, ignored)) {
+  for (const std::string& input : inputs) {
+    if (std::error_code ignored; !std::filesystem::equivalent(output, input, ignored)) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("-o would replace ", input, ", which is the input. Name another file."));
   }

@@ -3,19 +3,12 @@
 #ifndef LOWTIDE_CLI_CLI_H_
 #define LOWTIDE_CLI_CLI_H_
 
-#include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "models/opener.h"
 
 namespace lowtide::core {
-
-// As in models/model.h, which would bring in LibTorch.
-class Model;
-struct ModelSource;
-using ModelOpener = std::function<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
 
 // Runs the command and returns its exit status. `arguments` is without the program's name.
 // `open_python_model` opens what only Python can run: `.pt2` files and `file.py:function`.

@@ -53,9 +53,9 @@ using Work = std::function<absl::Status(const Context&)>;
 // Prints a warning on stderr.
 void Warn(const std::string& message);
 
-// Fails, before the work starts, if `output` cannot be written or would replace `input`. An empty
-// `output` passes.
-absl::Status CheckOutput(const std::string& output, const std::string& input);
+// Fails, before the work starts, if `output` cannot be written or would replace one of `inputs`.
+// An empty `output` passes.
+absl::Status CheckOutput(const std::string& output, const std::vector<std::string>& inputs);
 
 Work DefineGraph(Flags& flags);
 Work DefineProfile(Flags& flags);

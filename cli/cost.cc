@@ -134,11 +134,9 @@ absl::Status CheckUsage(const CostFlags& flags) {
   for (const auto& [found, message] : faults) {
     if (found) return absl::InvalidArgumentError(message);
   }
-  for (const auto* inputs : {&flags.files, &flags.cards}) {
-    for (const std::string& input : *inputs)
-      LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, input));
-  }
-  return CheckOutput(flags.output, flags.model);
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.files));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.cards));
+  return CheckOutput(flags.output, {flags.model});
 }
 
 absl::Status RunCost(CostFlags flags, const Context& context) {

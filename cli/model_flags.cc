@@ -82,6 +82,23 @@ void AddModelFlags(Flags& flags, ModelFlags* model) {
                "Use only kernels that give the same bits in every run");
 }
 
+std::vector<std::string> FilesRead(const ModelFlags& flags) {
+  std::vector<std::string> files = {flags.path, flags.loss};
+  files.insert(files.end(), flags.libraries.begin(), flags.libraries.end());
+  if (const size_t colon = flags.path.rfind(':'); colon != std::string::npos) {
+    files.push_back(flags.path.substr(0, colon));  // file.py:function
+  }
+  std::vector<std::string> specs = flags.inputs;
+  specs.push_back(flags.target);
+  for (const std::string& text : specs) {
+    const absl::StatusOr<InputSpec> spec = ParseInputSpec(text);  // SetUp reports its faults.
+    if (const auto* batches = spec.ok() ? std::get_if<TensorFiles>(&*spec) : nullptr) {
+      files.insert(files.end(), batches->paths.begin(), batches->paths.end());
+    }
+  }
+  return files;
+}
+
 absl::StatusOr<ModelSetup> SetUp(const ModelFlags& flags, const Context& context) {
   ModelSetup setup;
   TrainerOptions& trainer = setup.trainer;

@@ -34,6 +34,10 @@ struct ModelFlags {
 
 void AddModelFlags(Flags& flags, ModelFlags* model);
 
+// The paths of all that the flags may name: the model or its source, batches, the loss and
+// libraries.
+std::vector<std::string> FilesRead(const ModelFlags& flags);
+
 struct ModelSetup {
   TrainerOptions trainer;
   ProfileOptions profile;  // With the swap tier's settings.

@@ -62,7 +62,7 @@ absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
     LOWTIDE_ASSIGN_OR_RETURN(options.host_limit_bytes, ParseBytes(flags.host_limit));
   }
   options.effort = flags.effort.value_or(options.effort);
-  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.profile));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, {flags.profile}));
 
   LOWTIDE_ASSIGN_OR_RETURN(const Profile profile, LoadProfile(flags.profile));
   options.budget_bytes = budget.Resolve(PeakBytes(profile), profile.device.capacity_bytes);

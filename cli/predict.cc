@@ -62,9 +62,8 @@ absl::Status RunPredict(const PredictFlags& flags, const Context& context) {
   }
   target.host_speed = flags.host_speed.value_or(1);
   if (target.host_speed == 0) return absl::InvalidArgumentError("--host-speed must be above 0.");
-  std::vector<std::string> inputs = flags.cards;
-  inputs.insert(inputs.end(), {flags.profile, flags.model});
-  for (const std::string& input : inputs) LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, input));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, {flags.profile, flags.model}));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.cards));
 
   LOWTIDE_ASSIGN_OR_RETURN(const cost::Cards cards, cost::Cards::Load(flags.cards));
   LOWTIDE_ASSIGN_OR_RETURN(const cost::Model model, cost::LoadModel(flags.model));

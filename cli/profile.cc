@@ -61,7 +61,7 @@ absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
   if (!flags.budget.empty()) {
     LOWTIDE_ASSIGN_OR_RETURN(budget, ParseBudget(flags.budget));
   }
-  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.model.path));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, FilesRead(flags.model)));
   LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags.model, context));
   setup.trainer.forward_only = flags.forward_only;
   setup.profile.mode = mode;

@@ -25,8 +25,7 @@ struct ReportFlags {
 };
 
 absl::Status RunReport(const ReportFlags& flags, const Context& context) {
-  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.profile));
-  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.plan));
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, {flags.profile, flags.plan}));
   LOWTIDE_ASSIGN_OR_RETURN(const Profile profile, LoadProfileOrTrace(flags.profile));
   std::optional<Plan> plan;
   if (!flags.plan.empty()) {

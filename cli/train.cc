@@ -83,6 +83,14 @@ absl::StatusOr<Baseline> RunBaseline(Trainer& trainer, const RunOptions& planned
   return Baseline{.run = std::move(swapped), .swapped = true};
 }
 
+absl::Status Verify(Trainer& trainer, const RunOptions& planned, c10::Device device,
+                    Outcome& outcome) {
+  const bool may_fit = outcome.plan->unplanned_peak_bytes <= CapacityBytes(device);
+  LOWTIDE_ASSIGN_OR_RETURN(outcome.baseline, RunBaseline(trainer, planned, may_fit));
+  outcome.difference = FirstDifference(outcome.run, outcome.baseline->run);
+  return absl::OkStatus();
+}
+
 void PrintJson(const Outcome& outcome) {
   const Plan& plan = *outcome.plan;
   const Run& run = outcome.run;
@@ -188,8 +196,10 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   } else {
     LOWTIDE_ASSIGN_OR_RETURN(plan, LoadPlan(flags.plan));
   }
-  // Unlike a profile, trained weights may well be meant to replace the model.
-  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, flags.plan));
+  std::vector<std::string> kept = FilesRead(flags.model);
+  std::erase(kept, flags.model.path);  // Trained weights may well be meant to replace the model.
+  kept.push_back(flags.plan);
+  LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, kept));
   LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags.model, context));
   setup.trainer.steps = flags.steps;
   const c10::Device device = setup.trainer.device;
@@ -218,19 +228,25 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
         ". Lower it, or use --budget auto.\n  cause: ", run.status().message()));
   }
   LOWTIDE_ASSIGN_OR_RETURN(outcome.run, std::move(run));
-
-  if (flags.verify) {
-    const bool may_fit = outcome.plan->unplanned_peak_bytes <= CapacityBytes(device);
-    LOWTIDE_ASSIGN_OR_RETURN(outcome.baseline, RunBaseline(*trainer, options, may_fit));
-    outcome.difference = FirstDifference(outcome.run, outcome.baseline->run);
-  }
-  // After --verify the weights are the baseline's: the same, or else the ones to trust.
+  // Now, as verifying starts from the first weights again, and may fail.
   if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(trainer->Save(flags.output));
+
+  const absl::Status verified =
+      flags.verify ? Catching([&] { return Verify(*trainer, options, device, outcome); })
+                   : absl::OkStatus();
+  if (outcome.difference && !flags.output.empty()) {
+    LOWTIDE_RETURN_IF_ERROR(trainer->Save(flags.output));  // The baseline's are the ones to trust.
+  }
   if (context.json) {
     PrintJson(outcome);
   } else {
     PrintText(outcome);
     if (!flags.output.empty()) std::cout << "Wrote " << Printable(flags.output) << ".\n";
+  }
+  if (!verified.ok()) {
+    return absl::InternalError(absl::StrCat(
+        "The training finished, but the run to compare it with failed, so it is not verified.",
+        "\n  cause: ", verified.message()));
   }
   return Judge(outcome, device.is_cpu() || flags.model.deterministic);
 }

@@ -7,6 +7,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -66,7 +67,19 @@ std::string HeaderField(const std::string& header, const std::string& key, char 
   return header.substr(begin + 1, header.find(close, begin + 1) - begin - 1);
 }
 
-absl::StatusOr<IValue> ReadNumpy(const std::string& path, int64_t file_bytes) {
+absl::Status Damaged(const std::string& path) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
+}
+
+struct NumpyHeader {
+  c10::ScalarType dtype = at::kFloat;
+  std::vector<int64_t> shape;
+  bool fortran = false;
+  int64_t bytes = 0;  // Where the elements start.
+};
+
+absl::StatusOr<NumpyHeader> ReadNumpyHeader(const std::string& path, int64_t file_bytes) {
   constexpr std::array<std::pair<const char*, c10::ScalarType>, 10> kTypes = {{
       {"<f4", at::kFloat},
       {"<f8", at::kDouble},
@@ -79,15 +92,13 @@ absl::StatusOr<IValue> ReadNumpy(const std::string& path, int64_t file_bytes) {
       {"|u1", at::kByte},
       {"|b1", at::kBool},
   }};
-  absl::Status damaged = absl::InvalidArgumentError(
-      absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
   std::ifstream file(path, std::ios::binary);
   std::string header;
   // Six bytes of magic and two of version; the header's length then takes two or four.
   constexpr int kVersionOffset = 6;
   const int version = file.seekg(kVersionOffset).get();
   file.ignore(version == 1 ? 3 : 5);
-  if (!std::getline(file, header)) return damaged;
+  if (!std::getline(file, header)) return Damaged(path);
 
   const std::string descr = HeaderField(header, "descr", '\'', '\'');
   const auto* type = std::ranges::find_if(kTypes, [&](auto known) { return descr == known.first; });
@@ -99,16 +110,22 @@ absl::StatusOr<IValue> ReadNumpy(const std::string& path, int64_t file_bytes) {
   std::vector<int64_t> shape;
   for (const absl::string_view size :
        absl::StrSplit(HeaderField(header, "shape", '(', ')'), ',', absl::SkipWhitespace())) {
-    if (!absl::SimpleAtoi(size, &shape.emplace_back()) || shape.back() < 0) return damaged;
+    if (!absl::SimpleAtoi(size, &shape.emplace_back()) || shape.back() < 0) return Damaged(path);
   }
-  if (Bytes(shape, type->second) != static_cast<double>(file_bytes - file.tellg())) return damaged;
-
+  const int64_t bytes = file.tellg();
+  if (Bytes(shape, type->second) != static_cast<double>(file_bytes - bytes)) return Damaged(path);
   const bool fortran = absl::StrContains(HeaderField(header, "fortran_order", ':', ','), "True");
-  if (fortran) std::ranges::reverse(shape);
-  at::Tensor tensor = at::empty(shape, type->second);
+  return NumpyHeader{type->second, std::move(shape), fortran, bytes};
+}
+
+absl::StatusOr<IValue> ReadNumpy(const std::string& path, NumpyHeader header) {
+  if (header.fortran) std::ranges::reverse(header.shape);
+  at::Tensor tensor = at::empty(header.shape, header.dtype);
+  std::ifstream file(path, std::ios::binary);
+  file.seekg(header.bytes);
   file.read(static_cast<char*>(tensor.data_ptr()), static_cast<std::streamsize>(tensor.nbytes()));
-  if (!file) return damaged;
-  if (!fortran) return tensor;
+  if (!file) return Damaged(path);
+  if (!header.fortran) return tensor;
   std::vector<int64_t> order;
   for (int64_t i = tensor.dim() - 1; i >= 0; --i) order.push_back(i);
   return tensor.permute(order).contiguous();
@@ -129,7 +146,12 @@ absl::StatusOr<IValue> ReadPickle(const std::string& path, int64_t file_bytes) {
   }
 }
 
-absl::StatusOr<IValue> Read(const std::string& path, c10::Device device) {
+struct BatchFile {
+  int64_t bytes = 0;
+  std::optional<NumpyHeader> numpy;  // Or else it is from torch.save.
+};
+
+absl::StatusOr<BatchFile> Inspect(const std::string& path) {
   LOWTIDE_ASSIGN_OR_RETURN(const FileKind kind, IdentifyFile(path));
   if (kind != FileKind::kNumpy && kind != FileKind::kTensors) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -142,8 +164,15 @@ absl::StatusOr<IValue> Read(const std::string& path, c10::Device device) {
                                                    FormatBytes(kMaxBatchFileBytes),
                                                    ". Split it into a folder of batches."));
   }
-  LOWTIDE_ASSIGN_OR_RETURN(const IValue value, kind == FileKind::kNumpy ? ReadNumpy(path, bytes)
-                                                                        : ReadPickle(path, bytes));
+  if (kind == FileKind::kTensors) return BatchFile{bytes, std::nullopt};
+  LOWTIDE_ASSIGN_OR_RETURN(NumpyHeader header, ReadNumpyHeader(path, bytes));
+  return BatchFile{bytes, std::move(header)};
+}
+
+absl::StatusOr<IValue> Read(const std::string& path, c10::Device device) {
+  LOWTIDE_ASSIGN_OR_RETURN(const BatchFile file, Inspect(path));
+  LOWTIDE_ASSIGN_OR_RETURN(
+      const IValue value, file.numpy ? ReadNumpy(path, *file.numpy) : ReadPickle(path, file.bytes));
   return MapTensors(value, [device](const at::Tensor& tensor) {
     // A saved slice brings the whole of its storage, which should not count against the budget.
     const bool slice = tensor.has_storage() && tensor.storage().nbytes() > tensor.nbytes();
@@ -178,5 +207,7 @@ absl::StatusOr<std::vector<IValue>> MakeInputs(const std::vector<InputSpec>& spe
   }
   return inputs;
 }
+
+absl::Status CheckBatchFile(const std::string& path) { return Inspect(path).status(); }
 
 }  // namespace lowtide::core

@@ -7,6 +7,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -18,6 +19,9 @@ namespace lowtide::core {
 // cycle. Random tensors are drawn from the device's default generator.
 absl::StatusOr<std::vector<c10::IValue>> MakeInputs(const std::vector<InputSpec>& specs,
                                                     int64_t batch, c10::Device device);
+
+// Finds what is wrong with a batch's file, as far as that shows without reading its tensors.
+absl::Status CheckBatchFile(const std::string& path);
 
 }  // namespace lowtide::core
 

@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "models/listing.h"
+#include "models/opener.h"
 #include "profiler/subject.h"
 
 namespace lowtide::core {
@@ -67,9 +68,6 @@ class Model {
         "Only a TorchScript file has an IR to list. `lowtide profile` shows the ops of any model.");
   }
 };
-
-// Errors follow graph/status.h.
-using ModelOpener = std::function<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
 
 }  // namespace lowtide::core
 

@@ -14,7 +14,6 @@
 #include "graph/status.h"
 #include "models/autocast.h"
 #include "models/errors.h"
-#include "models/file_kind.h"
 #include "models/inputs.h"
 #include "models/loss.h"
 #include "models/open.h"
@@ -56,7 +55,7 @@ absl::StatusOr<std::vector<uintmax_t>> BatchSizes(const TrainerOptions& options)
     sizes.resize(static_cast<size_t>(std::min(batches, options.steps.value_or(batches))));
     for (size_t i = 0; i < sizes.size(); ++i) {
       // A damaged file should stop a run before it starts, not hours into it.
-      if (options.steps) LOWTIDE_RETURN_IF_ERROR(IdentifyFile(files->paths[i]).status());
+      if (options.steps) LOWTIDE_RETURN_IF_ERROR(CheckBatchFile(files->paths[i]));
       sizes[i] += std::filesystem::file_size(files->paths[i]);
     }
   }

@@ -15,15 +15,11 @@
 #include "absl/status/statusor.h"
 #include "models/input_spec.h"
 #include "models/listing.h"
+#include "models/opener.h"
 #include "models/optimizer.h"
 #include "profiler/subject.h"
 
 namespace lowtide::core {
-
-// As in models/model.h, which takes much longer to compile.
-class Model;
-struct ModelSource;
-using ModelOpener = std::function<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
 
 struct TrainerOptions {
   std::string path;

@@ -196,6 +196,20 @@ def test_damaged_newer_and_mixed_up_json(lowtide, mlp, profile):
     assert "999" in lowtide.error("plan", profile, "--budget", "50%")
 
 
+@pytest.mark.parametrize("command", [["profile"], ["train", "--budget", "1GiB"]])
+@pytest.mark.parametrize("output", ["x/2.pt", "y.pt", "loss.pt", "net.py"])
+def test_an_output_replaces_nothing_that_is_read(lowtide, save, tensors, tmp_path, command, output):
+    for name in ("x/1.pt", "x/2.pt", "y.pt"):
+        tensors(torch.zeros(2), name)
+    (tmp_path / "net.py").write_text("def build(): ...")
+    model = tmp_path / "net.py:build" if output == "net.py" else save(nn.Linear(2, 2))
+    loss = save(nn.MSELoss(), name="loss.pt")
+    flags = ["--input", tmp_path / "x", "--target", tmp_path / "y.pt", "--loss", loss]
+    before = (tmp_path / output).read_bytes()
+    assert "would replace" in lowtide.error(*command, model, *flags, "-o", tmp_path / output)
+    assert (tmp_path / output).read_bytes() == before
+
+
 def test_a_budget_that_cannot_be_met_names_the_lowest_peak_and_writes_nothing(
     lowtide, mlp, profile, tmp_path
 ):

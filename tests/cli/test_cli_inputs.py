@@ -167,3 +167,12 @@ def test_a_damaged_or_missing_batch_stops_training_before_it_starts(
     assert "3 batches and another has 2" in lowtide.error(*train, "--target", tmp_path / "y")
     (tmp_path / "x/3.pt").write_bytes(b"")
     assert "3.pt is empty" in lowtide.error(*train)
+
+
+@pytest.mark.parametrize(("kept", "words"), [(-1, "is truncated"), (3, "is not a file of tensors")])
+def test_a_cut_off_batch_is_found_before_any_is_used(lowtide, save, tmp_path, kept, words):
+    (tmp_path / "x").mkdir()
+    np.save(tmp_path / "x/1.npy", np.zeros(5, np.float32))  # The model would fail on this one.
+    (tmp_path / "x/2.npy").write_bytes((tmp_path / "x/1.npy").read_bytes()[:kept])
+    train = ["train", save(nn.Linear(2, 2)), "--budget", "1GiB", "--input", tmp_path / "x"]
+    assert f"2.npy {words}" in lowtide.error(*train)

@@ -14,9 +14,9 @@ from nets import ROWS, WIDTH, batch, net
 NETS = Path(__file__).with_name("nets.py")
 
 
-def train(model):
+def train(model, *more, budget="50%"):
     options = ["--input", f"{ROWS * SCALE}x{WIDTH}", "--device", DEVICE, "--deterministic"]
-    command = ["train", model, *options, "--budget", "50%", "--verify", "--json"]
+    command = ["train", model, *options, "--budget", budget, "--verify", "--json", *more]
     return subprocess.run(
         [sys.executable, "-m", "lowtide", *command], capture_output=True, text=True
     )
@@ -41,3 +41,26 @@ def test_what_is_no_model_is_refused(model, advice):
     assert done.returncode == 2
     assert advice in done.stderr
     assert "Traceback" not in done.stderr
+
+
+FAILS_ONCE_SAVED = """
+import os, torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def forward(self, x):
+        assert not os.path.exists({output!r}), "the disk is gone"
+        return self.weight + 0 * x.sum()
+"""
+
+
+def test_trained_weights_outlast_a_verification_that_fails(tmp_path):
+    output = tmp_path / "out.pt"
+    (tmp_path / "net.py").write_text(FAILS_ONCE_SAVED.format(output=str(output)))
+    done = train(tmp_path / "net.py:Net", "--lr", "1", "-o", output, budget="1GiB")
+    assert done.returncode == 1
+    assert "not verified" in done.stderr
+    assert "the disk is gone" in done.stderr
+    assert json.loads(done.stdout)["losses"] == [0, -1, -2, -3, -4]
+    assert torch.load(output)["weight"] == -5
