@@ -75,6 +75,7 @@ def cases_of(part: str) -> list[Case]:
             cold,
             Case("warm compile", after="cold compile", cache="compile"),
             Case("warm plan", plan_from=cold.label, cache="lowtide"),
+            Case("warm plan again", plan_from=cold.label, after="warm plan", cache="lowtide"),
             Case("cold plan", plan_from=cold.label, cache="plan"),
         ],
     }[part]
@@ -151,6 +152,7 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
         result["first_peaks_of_budget"] = [
             round(p / tide.plan.budget_bytes, 3) for p in first_peaks
         ]
+        result["inside_budget"] = max(*first_peaks, sample.peak_bytes) <= tide.plan.budget_bytes
         result["predicted_time_ratio"] = tide.plan.step_seconds / sample.seconds
 
     # One seed gives both the same dropout masks, unless a recomputed mask is not forward's.
@@ -204,7 +206,9 @@ def summarize(rows: list[Result]) -> None:
         *((label, "eager", "seconds") for label in ("compile", "lowtide at half", "lowtide whole")),
         ("cold lowtide", "cold compile", "startup_seconds"),
         ("cold plan", "cold compile", "startup_seconds"),
+        ("warm plan", "cold compile", "startup_seconds"),
         ("warm plan", "warm compile", "startup_seconds"),
+        ("warm plan again", "warm compile", "startup_seconds"),
     ]
     for ours, theirs, key in ratios:
         each = {

@@ -53,18 +53,12 @@ class Contest:
         error = (self.work.gradients(SAMPLED_GRADIENTS) - self.reference).double().norm()
         return float(error / self.reference.double().norm())
 
-    def plain_step(self) -> None:
-        # `limit` hooks the model itself, and leaves its class alone.
-        forward = partial(type(self.work.model).forward, self.work.model)
-        self.work.example.loss(forward, *self.work.batch).backward()
-        self.work.model.zero_grad()
-
     def race(self, sample: Callable[[], Sample], rounds: int = 3) -> Result:
         """Takes turns with plain steps, as a GPU's clock drifts by more than the differences."""
         samples: list[Sample] = []
         ratios = []
         while len(samples) < rounds and sum(s.seconds for s in samples[1:]) < RACE_SECONDS:
-            plain_seconds = self.work.seconds(self.plain_step)
+            plain_seconds = self.work.seconds(self.work.plain_step)
             samples.append(sample())
             ratios.append(samples[-1].seconds / plain_seconds)
         result = typical(samples)

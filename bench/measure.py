@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,12 @@ class Workload:
 
     def step(self) -> None:
         self.loss().backward()
+        self.model.zero_grad()
+
+    def plain_step(self) -> None:
+        """Goes around `limit`, which hooks the model itself and leaves its class alone."""
+        forward = partial(type(self.model).forward, self.model)
+        self.example.loss(forward, *self.batch).backward()
         self.model.zero_grad()
 
     def gradients(self, most: int | None = None) -> Tensor:

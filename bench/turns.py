@@ -174,7 +174,14 @@ def _touch(device: str) -> None:
 
 def _start_method(device: str) -> Any:
     """Forking saves the imports, unless one of them has started CUDA."""
-    trial = multiprocessing.get_context("fork").Process(target=_touch, args=(device,))
+
+    def touch_quietly() -> None:
+        with contextlib.suppress(RuntimeError):
+            _touch(device)
+            os._exit(0)
+        os._exit(1)
+
+    trial = multiprocessing.get_context("fork").Process(target=touch_quietly)
     trial.start()
     trial.join()
     return multiprocessing.get_context("fork" if trial.exitcode == 0 else "spawn")
