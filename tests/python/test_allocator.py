@@ -7,7 +7,7 @@ from torch import nn
 import lowtide
 from device import DEVICE, ON_GPU
 from harness import assert_same, execute
-from nets import WIDTH, Block, loss_of, net, train
+from nets import WIDTH, loss_of, net, train
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="a CPU's allocator has no cap")
 
