@@ -96,12 +96,16 @@ absl::StatusOr<FileKind> IdentifyArchive(const std::string& path) {
         absl::StrContains(reason, "hasRecord(\"version\")")) {
       return FileKind::kUnknown;
     }
-    return absl::InvalidArgumentError(
-        absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
+    return Damaged(path);
   }
 }
 
 }  // namespace
+
+absl::Status Damaged(const std::string& path) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
+}
 
 absl::StatusOr<FileKind> IdentifyFile(const std::string& path) {
   std::error_code error;

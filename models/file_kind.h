@@ -25,6 +25,9 @@ enum class FileKind : uint8_t {
 // Fails if the file is missing, damaged, or past the limits in docs/command.md.
 absl::StatusOr<FileKind> IdentifyFile(const std::string& path);
 
+// The error for a file that is not whole.
+absl::Status Damaged(const std::string& path);
+
 }  // namespace lowtide::core
 
 #endif  // LOWTIDE_MODELS_FILE_KIND_H_

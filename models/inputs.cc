@@ -67,11 +67,6 @@ std::string HeaderField(const std::string& header, const std::string& key, char 
   return header.substr(begin + 1, header.find(close, begin + 1) - begin - 1);
 }
 
-absl::Status Damaged(const std::string& path) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(path, " is truncated or damaged. Copy or save it again."));
-}
-
 struct NumpyHeader {
   c10::ScalarType dtype = at::kFloat;
   std::vector<int64_t> shape;
