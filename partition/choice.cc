@@ -123,9 +123,10 @@ class RegionSearch {
                                       [&](const Partition& each) { return !Suits(each, users); }),
                        partitions.end());
       const double share = static_cast<double>(partitions[0].saved_bytes) / all_bytes;
-      // The compiler may write out, or keep, one value more than expected. Around a block the guard
-      // can make room for that, but not around a whole model.
-      const int64_t doubt_bytes = std::llround(share * static_cast<double>(LargestBytes(*joint)));
+      // The compiler may write out, or keep, one value more than expected, and it tunes new
+      // kernels. Around a block the guard can make room for that, but not around a whole model.
+      const int64_t doubt_bytes =
+          std::llround(share * static_cast<double>(LargestBytes(*joint) + joint->tuning_bytes));
       for (const size_t call : users) calls_[call].doubt_bytes = doubt_bytes;
       for (const Move& move : Descend(partitions, share, /*mixes=*/users.size() > 1)) {
         for (const size_t call : users) moves_.push_back({move.price, call, move.to});

@@ -31,6 +31,7 @@ struct Joint {
   Graph graph;
   IdVector<OpId, Fusion> fusion;
   double bytes_per_second = 0;  // Read or written by a fused kernel.
+  int64_t tuning_bytes = 0;     // What its kernels take beside their arguments, in their first run.
 
   double TrafficSeconds(int64_t bytes) const {
     return static_cast<double>(bytes) / bytes_per_second;

@@ -167,8 +167,12 @@ class RunGovernor final : public Governor {
   }
 
   void Learn(std::unique_ptr<Recorder> recorder) {
+    Partitioner* const partitioner = subject_.partitioner.get();
     if (!recorder) {
-      outgrown_ |= last_step_.unplanned_evictions > 0 || last_step_.peak_bytes > TargetBytes();
+      // New kernels need room once, to be tuned.
+      const bool short_of_room = last_step_.unplanned_evictions > 0 &&
+                                 (partitioner == nullptr || !partitioner->Compiled());
+      outgrown_ |= short_of_room || last_step_.peak_bytes > TargetBytes();
       return;
     }
     if (!last_step_.saw_backward || recorder->overflowed()) return;
@@ -177,7 +181,6 @@ class RunGovernor final : public Governor {
     // Steps that never settle, as with a mixture of experts, are measured ever more rarely.
     if (std::exchange(outgrown_, false)) next_remeasure_step_ = 2 * steps_;
     measured_start_bytes_ = std::max(measured_start_bytes_, start_bytes_);
-    Partitioner* const partitioner = subject_.partitioner.get();
     const int64_t peak_bytes =
         partitioner != nullptr ? partitioner->UnplannedPeakBytes(*measured) : PeakBytes(*measured);
     const bool largest = !profile_ || peak_bytes >= profile_peak_bytes_ - peak_bytes / 100;

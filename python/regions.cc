@@ -13,6 +13,7 @@
 #include "partition/candidates.h"
 #include "partition/choice.h"
 #include "python/share.h"
+#include "runtime/backend.h"
 #include "runtime/interception.h"
 
 namespace lowtide::core {
@@ -138,9 +139,13 @@ void BindRegions(py::module_& module) {
       .def_readonly("backward_bytes", &Partition::backward_bytes)
       .def_property_readonly("peak_bytes", &Partition::peak_bytes);
   py::class_<Joint, std::shared_ptr<Joint>>(module, "Joint")
-      .def(py::init([](double bytes_per_second) {
-        return Joint{.graph = {}, .fusion = {}, .bytes_per_second = bytes_per_second};
+      .def(py::init([](c10::Device device, double bytes_per_second) {
+        return Joint{.graph = {},
+                     .fusion = {},
+                     .bytes_per_second = bytes_per_second,
+                     .tuning_bytes = device.is_cuda() ? Backend::For(device).TuningBytes() : 0};
       }))
+      .def_readonly("tuning_bytes", &Joint::tuning_bytes)
       .def("add_value", &AddValue)
       .def("add_op", &AddOp)
       .def("weigh",

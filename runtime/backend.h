@@ -51,6 +51,9 @@ class Backend {
   // What a matmul library allocates for itself when a thread first calls it.
   virtual int64_t LibraryBytes() const { return 0; }
 
+  // What a compiled kernel's first run takes beside its arguments, to try its configurations.
+  virtual int64_t TuningBytes() const { return 0; }
+
   // The most that a library is expected to take as a workspace, for operands of this size.
   virtual int64_t WorkspaceBytes(int64_t /*operand_bytes*/) const { return 0; }
 

@@ -146,6 +146,8 @@ class CudaBackend final : public Backend {
     return std::min(bytes / kMiB * kMiB, kGpuJitterBytes);
   }
   int64_t LibraryBytes() const override { return 34 * kMiB; }  // cuBLAS and cuBLASLt on Hopper.
+  // Inductor clears the cache before each try, by filling a buffer of its size.
+  int64_t TuningBytes() const override { return properties_.l2CacheSize; }
   // With few channels, cuDNN's can be tens of times its operands.
   int64_t WorkspaceBytes(int64_t operand_bytes) const override {
     return std::min(64 * operand_bytes, 4 * kGiB);

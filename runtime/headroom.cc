@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/output_guess.h"
+#include "runtime/region.h"
 
 namespace lowtide::core {
 namespace {
@@ -62,14 +63,18 @@ Need Headroom::Estimate(const Call& call, CallSizes& sizes, std::optional<int64_
   if (planned_bytes) {
     need.likely_bytes = need.possible_bytes = std::max(*planned_bytes, Scale(sizes).value_or(0));
   }
-  if (erratic_) {
+  sizes.tunes = call.op.region != OpTraits::Region::kNone && backend_.TuningBytes() > 0 &&
+                tuned_.insert(call.arguments()[kRegionCodeArgument].toInt()).second;
+  if (erratic_ || sizes.tunes) {
     const int64_t expected_bytes = std::max(need.likely_bytes, sizes.guess_bytes);
     need.possible_bytes = std::max(need.possible_bytes, kUnknownRatio * expected_bytes);
   }
+  if (sizes.tunes) need.possible_bytes += backend_.TuningBytes();
   return need;
 }
 
 void Headroom::Learn(const CallSizes& sizes, int64_t need_bytes) {
+  if (sizes.tunes) return;
   if (sizes.known_bytes != need_bytes) {
     if (by_sizes_.size() >= kMaxCalls) by_sizes_.clear();
     by_sizes_[sizes.id.sizes] = need_bytes;

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "runtime/backend.h"
 #include "runtime/call_identity.h"
 
@@ -22,6 +23,7 @@ struct CallSizes {
   CallIdentity id;
   std::optional<int64_t> known_bytes;
   int64_t guess_bytes = 0;
+  bool tunes = false;  // A region's first run, which tries kernels on copies of what they write.
 };
 
 class Headroom {
@@ -49,6 +51,7 @@ class Headroom {
   Backend& backend_;
   absl::flat_hash_map<uint64_t, int64_t> by_sizes_;
   absl::flat_hash_map<uint64_t, double> ratios_;  // By signature: the need over the guess.
+  absl::flat_hash_set<int64_t> tuned_;            // The code of regions that have run.
 
   // Of this step.
   bool planned_ = false;

@@ -33,6 +33,7 @@ struct RegionCall {
 };
 
 // Where the operators that stand for regions have their arguments.
+inline constexpr int kRegionCodeArgument = 1;
 inline constexpr int kRegionGuessArgument = 2;
 inline constexpr int kRegionWrittenArgument = 4;
 

@@ -194,7 +194,7 @@ class JointGraph:
         if timed:
             made = (evaluate(value.size) for value in self._values if value.kind == "activation")
             speed = _timing.bytes_per_second(self._device, max(made, default=0))
-        joint = _core.Joint(speed)
+        joint = _core.Joint(self._device, speed)
         for value in self._values:
             joint.add_value(value.kind, evaluate(value.size), value.saved, value.stable)
         for op in self._ops:

@@ -58,10 +58,11 @@ class Partitioner:
             return earlier[0]
         saved = None
         if joint := region.trace():
-            own_bytes = joint.weigh(None, sizes).peak_bytes
+            sized = joint.at(sizes)
+            own_bytes = sized.weigh(None).peak_bytes
             need = _PEAK_MARGIN * own_bytes + _STATE_PER_PARAMETER * joint.parameter_bytes()
-            if need > self._budget_bytes - self._start_bytes:
-                leanest = joint.at(sizes).leanest()
+            if need + sized.tuning_bytes > self._budget_bytes - self._start_bytes:
+                leanest = sized.leanest()
                 # A percentage is no number of bytes until a step has been measured.
                 sure = self._budget_bytes or joint.parameter_bytes() > _LARGE * self._start_bytes
                 if leanest.peak_bytes < (1 if sure else _DEEP) * own_bytes:

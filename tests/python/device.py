@@ -1,10 +1,14 @@
 """The device under test, from $LOWTIDE_TEST_DEVICE, and a memory counter that is not Lowtide's."""
 
 import ctypes
+import json
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from torch._C._profiler import RecordScope
 from torch.profiler import ProfilerActivity, record_function
@@ -18,6 +22,16 @@ torch.set_num_threads(1)
 if ON_GPU:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+
+
+def run_on_some_gpu(script, *arguments, **environment):
+    """What a script of this folder prints as JSON: on the GPU under test, or else on the mock."""
+    if not torch.version.cuda:
+        pytest.skip("this torch has no CUDA")
+    here = Path(__file__).parent
+    mock = [] if ON_GPU else [here.parents[1] / "scripts" / "mock-gpu"]
+    command = [*mock, sys.executable, here / script, *arguments]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 
 @dataclass

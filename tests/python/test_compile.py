@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from device import DEVICE
+from device import DEVICE, run_on_some_gpu
 from harness import assert_same, assert_within, check, execute, same_as_plain
 from lowtide import _inductor
 from nets import ROWS, WIDTH, Apply, Block, batch, loss_of, loss_with_ballast, net, train
@@ -35,9 +35,9 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-def compiled_blocks():
+def compiled_blocks(make_block=Block):
     """The norm gives the first block an input with a gradient, and so the graph of the others."""
-    model = net()
+    model = net(make_block)
     for block in model:
         block.compile(dynamic=False)
     return model.insert(0, nn.LayerNorm(WIDTH, device=DEVICE))
@@ -62,7 +62,7 @@ def keep_gradients(kept, make_model, rows=(ROWS,) * STEPS):
     return scenario
 
 
-def compare(make_model, budget_of, rows=(ROWS,) * STEPS, **options):
+def compare(make_model, budget_of, rows=(ROWS,) * STEPS, starts_over=False, **options):
     """Another partition may round otherwise, but another dropout mask would be far off."""
     expected, actual = [], []
     plain = execute(keep_gradients(expected, make_model, rows))
@@ -71,7 +71,8 @@ def compare(make_model, budget_of, rows=(ROWS,) * STEPS, **options):
     for (ours, our_draw), (theirs, their_draw) in zip(actual, expected, strict=True):
         torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-3, atol=1e-5)
         assert our_draw == their_draw
-    assert not limited.said(lowtide.CompileWarning) + limited.said(lowtide.BudgetWarning)
+    assert not limited.said(lowtide.CompileWarning)
+    assert bool(limited.said(lowtide.BudgetWarning)) == starts_over
     return plain, limited, scenario.plan
 
 
@@ -189,12 +190,25 @@ def test_a_budget_block_with_two_forward_passes_and_a_late_backward():
     check(scenario, "tiny_no_host", execute(scenario))
 
 
-def test_blocks_get_partitions_and_a_saved_plan_compiles_only_those(tmp_path, fresh_dynamo):
-    def budget_of(plain):
-        return plain.peak - plain.activation_bytes // 3
+def a_third_less(plain):
+    return plain.peak - plain.activation_bytes // 3
 
-    plain, limited, plan = compare(compiled_blocks, budget_of, host_limit=0)
-    assert_within(budget_of(plain), limited)
+
+def test_blocks_are_inside_the_budget_while_their_partitions_are_chosen(fresh_dynamo):
+    plain, limited, _ = compare(compiled_blocks, a_third_less, host_limit=0)
+    assert_within(a_third_less(plain), limited)
+
+
+def unrepeatable_blocks():
+    """A running sum is never rerun, so only partitions save memory, whatever times are measured."""
+    return compiled_blocks(lambda: Block(Apply(lambda x: nn.functional.gelu(x.cumsum(1) / WIDTH))))
+
+
+def test_blocks_get_partitions_and_a_saved_plan_compiles_only_those(tmp_path, fresh_dynamo):
+    plain, limited, plan = compare(
+        unrepeatable_blocks, a_third_less, starts_over=True, host_limit=0
+    )
+    assert limited.steps[-1].peak <= a_third_less(plain)
     chosen = partitions(plan, tmp_path)
     assert 1 <= len(chosen) <= 2
     assert chosen[0]["calls"][0] == 0 and chosen[0]["saved"] is not None
@@ -202,8 +216,9 @@ def test_blocks_get_partitions_and_a_saved_plan_compiles_only_those(tmp_path, fr
 
     torch.compiler.reset()
     counters.clear()
-    _, again, _ = compare(compiled_blocks, budget_of, plan=tmp_path / "plan.json", host_limit=0)
-    assert_within(budget_of(plain), again)
+    saved = tmp_path / "plan.json"
+    _, again, _ = compare(unrepeatable_blocks, a_third_less, plan=saved, host_limit=0)
+    assert_within(a_third_less(plain), again)
     assert counters["aot_autograd"]["total"] == 1 + len(chosen)  # One is the plain run's.
 
 
@@ -231,6 +246,12 @@ def test_a_whole_model_is_inside_the_budget_from_the_first_step(tmp_path, fresh_
     assert limited.steps[-1].peak > limited.steps[4].peak, "it stayed with its leanest partition"
     (only,) = partitions(plan, tmp_path)
     assert only["saved"] and max(only["sizes"]) == batch().shape[0]
+
+
+def test_a_whole_model_leaves_room_for_new_kernels_to_be_tuned(tmp_path):
+    shares = run_on_some_gpu("cold_compile.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    assert max(shares) <= 1
+    assert shares[-1] > shares[1], "it stayed with its leanest partition"
 
 
 class Outer(nn.Module):

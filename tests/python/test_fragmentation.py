@@ -1,27 +1,11 @@
 """PyTorch's own CUDA allocator near its cap: on the GPU under test, or else on the mock."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
-import torch
-
-from device import ON_GPU
-
-HERE = Path(__file__).parent
-MOCK = [] if ON_GPU else [HERE.parents[1] / "scripts" / "mock-gpu"]
-
-pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
+from device import run_on_some_gpu
 
 
 def train(settings):
     """The share of the budget that the last step uses, and the allocator's settings by then."""
-    command = [*MOCK, sys.executable, HERE / "near_the_cap.py"]
-    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings}
-    run = json.loads(subprocess.check_output(command, env=environment))
+    run = run_on_some_gpu("near_the_cap.py", PYTORCH_CUDA_ALLOC_CONF=settings)
     flushes = [step["flushes"] for step in run["steps"]]
     assert any(flushes), "the cap was never in the way"
     assert flushes[-2:] == [0, 0]
