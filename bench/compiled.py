@@ -16,6 +16,7 @@ paused while one is measured.
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import os
@@ -155,14 +156,26 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
         result["inside_budget"] = max(*first_peaks, sample.peak_bytes) <= tide.plan.budget_bytes
         result["predicted_time_ratio"] = tide.plan.step_seconds / sample.seconds
 
-    # One seed gives both the same dropout masks, unless a recomputed mask is not forward's.
-    reference = Path(name("compile") + ".pt")
-    if case.label == "compile":
-        torch.save(work.gradients(SAMPLES_PER_PARAMETER), reference)
-    elif case.compiles == "blocks" and case.cache == "shared" and reference.exists():
-        gradients = work.gradients(SAMPLES_PER_PARAMETER)
-        result["distance_from_compile"] = distance(gradients, torch.load(reference))
+    if case.compiles != "whole" and case.cache == "shared":
+        torch.save(work.gradients(SAMPLES_PER_PARAMETER), name(case.label) + ".pt")
     return result
+
+
+def add_distances(results: Results, folder: Path) -> None:
+    """Of each case's gradients from plain compile's.
+
+    One seed gives Lowtide the same dropout masks, unless a recomputed mask is not forward's. For a
+    model without dropout, eager's distance shows how far rounding alone carries.
+    """
+    sampled: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    for row in results.rows:
+        if (path := Path(stem(folder, row["model"], row["label"]) + ".pt")).exists():
+            sampled[row["model"]][row["label"]] = torch.load(path)
+            path.unlink()
+    for model, cases in sampled.items():
+        if (reference := cases.pop("compile", None)) is not None:
+            distances = {label: distance(each, reference) for label, each in cases.items()}
+            results.add(model, "distance from compile", distances)
 
 
 def shrunk(example: Example, times: int) -> Example:
@@ -191,10 +204,13 @@ def measure_gradients(example: Example, turn: Turn) -> Result:
     reference = build(exact=True).gradients(SAMPLES_PER_PARAMETER)
     work = build(exact=False)
     compile_model(work, Case("compile"))
-    result = {"compile_error": distance(work.gradients(SAMPLES_PER_PARAMETER), reference)}
-    lowtide.limit(work.model, "50%")
+    result: Result = {"compile_error": distance(work.gradients(SAMPLES_PER_PARAMETER), reference)}
+    tide = lowtide.limit(work.model, "50%")
     for _ in range(LOWTIDE_FIRST_STEPS):
         work.step()
+    assert tide.plan is not None
+    chosen = lowtide._core.partitions_of(tide.plan)
+    result["repartitioned_calls"] = sum(len(each.calls) for each in chosen if each.saved)
     return result | {"lowtide_error": distance(work.gradients(SAMPLES_PER_PARAMETER), reference)}
 
 
@@ -267,8 +283,7 @@ def main() -> None:
             if "peak_bytes" in result:
                 result["peak_gib"] = result["peak_bytes"] / GIB
             results.add(model, label, result)
-    for reference in folder.glob("*.pt"):
-        reference.unlink()
+    add_distances(results, folder)
     print(results.device)
     summarize(results.rows)
 
