@@ -57,14 +57,14 @@ PeakProblem::PeakProblem(const Step& step, Means means, Purpose purpose)
   // themselves slow down a little.
   double before_peak = 0;
   for (OpId op(0); op < peak_op_; ++op.index) before_peak += step.ops[op].device_seconds;
-  hidden_rate_ *= kCopyInterference;
-  stalled_rate_ = out_rate + in_rate * kCopyInterference;
+  hidden_rate_ *= step.copy_interference;
+  stalled_rate_ = out_rate + in_rate * step.copy_interference;
   if (purpose == Purpose::kStart) {
     before_peak = step.ops[peak_op_].start_seconds * kLinkUse;
     hidden_rate_ *= step.device_weight;
   }
   hidden_bytes_ =
-      static_cast<int64_t>(std::min(std::ceil(before_peak / (out_rate * (1 - kCopyInterference))),
+      static_cast<int64_t>(std::min(std::ceil(before_peak / (out_rate * (1 - step.copy_interference))),
                                     static_cast<double>(swappable_bytes_)));
 }
 

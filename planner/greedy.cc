@@ -29,7 +29,7 @@ double LeastPrice(const Step& step, const Move& move) {
   if (move.tactic == Tactic::kRecompute || move.tactic == Tactic::kReplay)
     return step.ops[value.producer].rerun_price;
   if (move.tactic == Tactic::kKeep) return 0;
-  const double share = move.tactic == Tactic::kHiddenSwap ? kCopyInterference : 1;
+  const double share = move.tactic == Tactic::kHiddenSwap ? step.copy_interference : 1;
   return (value.out_seconds + value.in_seconds) * share * step.device_weight +
          2 * kLaunchSeconds * step.host_weight;
 }

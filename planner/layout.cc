@@ -261,7 +261,7 @@ double Layout::Price(ValueId value, const Footprint& footprint) const {
     if (absence.method != Method::kSwap) continue;
     host += (absence.back ? 2 : 1) * (kActionSeconds + kLaunchSeconds);
     const double copies = facts.out_seconds + (absence.back ? facts.in_seconds : 0);
-    device += absence.hidden ? copies * kCopyInterference : copies;
+    device += absence.hidden ? copies * step_.copy_interference : copies;
   }
   return host * step_.host_weight + device * step_.device_weight;
 }

@@ -148,7 +148,9 @@ class Planner {
       padded.ops[id].peak_bytes += bytes;
       padded.peak_bytes = std::max(padded.peak_bytes, padded.ops[id].peak_bytes);
     }
-    Outcome loose = Search(padded, strategy, budget_bytes);
+    Outcome seed = tight;
+    seed.cost = Simulate(padded, seed.actions).value_or(seed.cost);
+    Outcome loose = Search(padded, strategy, budget_bytes, {&seed, 1});
     if (loose.cost.peak_bytes > budget_bytes) return tight;
     loose.cost = Simulate(step_, loose.actions).value_or(loose.cost);
     return loose;
@@ -218,7 +220,7 @@ IdVector<ValueId, double> ShareCosts(const Step& step, const Outcome& outcome) {
     const StepValue& value = step.values[action.value];
     costs[action.value] += outcome.cost.stall_seconds * weight(action.value) / swapped_bytes;
     if (step.asynchronous)
-      costs[action.value] += (value.out_seconds + value.in_seconds) * kCopyInterference;
+      costs[action.value] += (value.out_seconds + value.in_seconds) * step.copy_interference;
   }
   return costs;
 }

@@ -278,6 +278,9 @@ Outcome SearchFastest(const Step& step, Means means, int64_t limit_bytes, double
   };
   const auto early = [&] { return worthwhile() && search.work() < deadline() / 2; };
 
+  for (const Outcome& seed : seeds) {
+    if (seed.cost.peak_bytes > limit_bytes) search.StartFrom(seed.choices, allowance);
+  }
   search.StartFromCuts(allowance, early);
   if (!search.fits() || early()) search.StartFrom({}, allowance);
   if (!search.fits()) search.StartFromSwaps(allowance);

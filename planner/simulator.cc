@@ -124,7 +124,7 @@ class Simulation {
     queue = states_[id].copied_at = start + seconds;
     Record(work, now_, id, start, queue);
     if (!step_.asynchronous) cost_.stall_seconds += seconds;
-    Compute(step_.asynchronous ? seconds * kCopyInterference : seconds);
+    Compute(seconds * step_.copy_interference);
   }
 
   absl::Status Read(ValueId id) {

@@ -89,6 +89,17 @@ void DigestOps(const Profile& profile, Step& step) {
   }
 }
 
+// A GPU fetches its commands over the link, so each op that runs beside a copy starts later. A
+// compiled region's kernels cannot be counted, and get the least share.
+double CopyInterference(const Step& step) {
+  constexpr double kDelaySeconds = 4e-6;
+  constexpr double kLeast = 0.02;
+  constexpr double kMost = 0.25;
+  if (step.seconds <= 0) return kLeast;
+  const double delays = kDelaySeconds * static_cast<double>(step.ops.size());
+  return std::clamp(delays / step.seconds, kLeast, kMost);
+}
+
 // A queue with time to spare absorbs added work, and less of it as it fills up.
 void SetPrices(Step& step) {
   if (step.asynchronous && step.seconds > 0) {
@@ -111,7 +122,7 @@ void SetPrices(Step& step) {
   }
 }
 
-void DigestValue(const Value& from, const HostLink& link, OpId end, StepValue& value) {
+void DigestValue(const Value& from, const DeviceInfo& device, OpId end, StepValue& value) {
   value.bytes = from.bytes;
   value.producer = from.producer;
   value.overwrites = from.overwrites;
@@ -122,9 +133,11 @@ void DigestValue(const Value& from, const HostLink& link, OpId end, StepValue& v
   value.stable = from.stable && sound && !(from.saved && from.producer && value.overwriter);
   value.recomputable = from.recomputable && from.producer && sound && value.saved == from.saved;
 
+  const HostLink& link = device.link;
+  const double busy = device.asynchronous() ? kBusyLink : 1;
   const bool linked = link.out_bytes_per_second > 0 && link.in_bytes_per_second > 0;
-  value.out_seconds = linked ? CopyOutSeconds(link, from.bytes) : from.swap_seconds / 2;
-  value.in_seconds = linked ? CopyInSeconds(link, from.bytes) : from.swap_seconds / 2;
+  value.out_seconds = busy * (linked ? CopyOutSeconds(link, from.bytes) : from.swap_seconds / 2);
+  value.in_seconds = busy * (linked ? CopyInSeconds(link, from.bytes) : from.swap_seconds / 2);
   value.swappable = from.producer && from.bytes > 0 && value.out_seconds > 0;
 
   const OpId released = value.saved && from.released ? from.released : value.freed;
@@ -193,8 +206,9 @@ Step Digest(const Profile& profile, HostTimes host) {
     DoubtHost(profile, step);
   DigestOps(profile, step);
   SetPrices(step);
+  if (step.asynchronous) step.copy_interference = CopyInterference(step);
   for (ValueId id(0); id < step.values.end_id(); ++id.index) {
-    DigestValue(profile.graph[id], profile.device.link, end, step.values[id]);
+    DigestValue(profile.graph[id], profile.device, end, step.values[id]);
   }
 
   for (OpId id(0); id < end; ++id.index) {

@@ -17,8 +17,8 @@ namespace lowtide::core {
 // Host time that the runtime spends on any action, and on top of that on a rerun or a copy.
 inline constexpr double kActionSeconds = 2e-6;
 inline constexpr double kLaunchSeconds = 8e-6;
-// The share of a copy's time that a GPU's compute queue loses, even when it never waits for it.
-inline constexpr double kCopyInterference = 0.02;
+// A GPU's copies take this much longer beside its kernels than when they are timed alone.
+inline constexpr double kBusyLink = 1.07;
 
 // A vector that is indexed by one kind of id.
 template <typename Key, typename T>
@@ -91,6 +91,8 @@ struct Step {
   // How much of a second of work for each shows in the step's time. On a GPU the slower one counts.
   double device_weight = 1;
   double host_weight = 1;
+  // The share of a copy's time that the compute queue loses, even when it never waits for it.
+  double copy_interference = 1;
 
   Slot slots() const { return ActionSlot(ops.end_id()); }
   // The nearest action slots on either side of a time in the unplanned step.

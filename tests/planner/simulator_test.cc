@@ -96,13 +96,20 @@ TEST(Simulator, CpuPaysForEveryCopy) {
 
 TEST(Simulator, GpuHidesCopiesThatHaveTime) {
   const Cost cost = Simulate(Chain("cuda"), SwapB(4, 5)).value();
-  EXPECT_NEAR(cost.step_seconds, 12 + kCopyInterference, 1e-3);
+  EXPECT_NEAR(cost.step_seconds, 12.02, 2e-3);
   EXPECT_EQ(cost.stall_seconds, 0);
 }
 
+TEST(Simulator, ACopyDelaysEachOpThatRunsBesideIt) {
+  Profile profile = Chain("cuda");
+  profile.graph.ops.resize(3000, profile.graph.ops.back());
+  profile.steps = {{.forward_seconds = 0.2}};
+  EXPECT_NEAR(Digest(profile).copy_interference, 3000 * 4e-6 / 0.2, 1e-9);
+}
+
 TEST(Simulator, GpuWaitsAtAnEarlyDropAndAfterALatePrefetch) {
-  EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(3, 5))->step_seconds, 12.5, 0.02);
-  EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(4, 6))->step_seconds, 12.5, 0.02);
+  EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(3, 5))->step_seconds, 12 + 0.5 * kBusyLink, 0.02);
+  EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(4, 6))->step_seconds, 12 + 0.5 * kBusyLink, 0.02);
 }
 
 TEST(Simulator, RerunsHideInAStepThatIsBoundByTheHost) {
