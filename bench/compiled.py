@@ -205,11 +205,10 @@ def measure_gradients(example: Example, turn: Turn) -> Result:
     work = build(exact=False)
     compile_model(work, Case("compile"))
     result: Result = {"compile_error": distance(work.gradients(SAMPLES_PER_PARAMETER), reference)}
-    tide = lowtide.limit(work.model, "50%")
+    tide = lowtide.limit(work.model, "70%", host_limit=0)  # So that partitions must do it.
     for _ in range(LOWTIDE_FIRST_STEPS):
         work.step()
-    assert tide.plan is not None
-    chosen = lowtide._core.partitions_of(tide.plan)
+    chosen = lowtide._core.partitions_of(tide.plan) if tide.plan else []
     result["repartitioned_calls"] = sum(len(each.calls) for each in chosen if each.saved)
     return result | {"lowtide_error": distance(work.gradients(SAMPLES_PER_PARAMETER), reference)}
 

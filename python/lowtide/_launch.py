@@ -17,8 +17,8 @@ def begin_function(context: Any, *_: object) -> None:
 
 
 def _guess_bytes(call: Call | None, forward: bool) -> int | None:
-    if call and call.ordinal is not None and not call.region.traced:
-        return 0  # A saved plan covers it, and knows better.
+    if call and call.foreseen:
+        return 0  # The plan knows better.
     if call is None or call.region.joint is None:
         return None
     partition = call.region.joint.weigh(call.saved, call.sizes)

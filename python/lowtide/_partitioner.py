@@ -37,10 +37,12 @@ class Partitioner:
         self._counts: collections.Counter[int] = collections.Counter()
         self._calls: list[Call | None] = []
         self._revisions = 0
+        self._following = False  # The choices are a saved plan's.
         # The step for which the choices were made: its calls, and its bytes at the start and peak.
         self._basis: tuple[object, int, int] | None = None
 
     def follow(self, plan: _core.Plan) -> None:
+        self._following = True
         for entry in _core.partitions_of(plan):
             saved = None if entry.saved is None else tuple(entry.saved)
             self._choices |= {(entry.region, n): (saved, tuple(entry.sizes)) for n in entry.calls}
@@ -79,7 +81,7 @@ class Partitioner:
             if saved is None:  # A choice that was made for smaller sizes is better than none.
                 saved = self._choices.get((region.key, ordinal), (None,))[0]
         self._counts[region.key] += 1
-        return Call(region, sizes, saved, ordinal)
+        return Call(region, sizes, saved, ordinal, foreseen=self._following and bool(planned))
 
     def note_forward(self, call: Call | None) -> None:
         if self.measuring:
@@ -125,6 +127,7 @@ class Partitioner:
         if (self.compiled or self.known_peak_bytes() is not None) and fits():
             return False
         self._basis = self._shapes(), self._start_bytes, peak_bytes
+        self._following = False
         changed = False
         for call, indices in zip(self._calls, choose(), strict=True):
             if call and call.ordinal is not None:

@@ -20,6 +20,7 @@ class Call:
     sizes: Sizes
     saved: Saved = None
     ordinal: int | None = None  # Among its region's calls in the step; None if it has no choice.
+    foreseen: bool = False  # By a saved plan, which knows what it needs.
 
 
 class Chooser(Protocol):
@@ -67,7 +68,7 @@ class Region:
         self.key = _digest(source.text)
         self.joint: JointGraph | None = None
         self._source = source
-        self.traced = False
+        self._traced = False
         self._first: Saved = None
         chooser = self.chooser if _may_choose() else None
 
@@ -83,7 +84,7 @@ class Region:
         # PyTorch's cache skips the partitioner, so it is of use only with a plan.
         key = _cache_key(self._first) if planned else None
         compiled = source.compile_first(graph, inputs, answer, key)
-        self.traced |= key is None
+        self._traced |= key is None
         # With the conditions on the sizes that Dynamo does not check.
         self._variants: dict[Saved, tuple[Compiled, list[Any]]] = {self._first: (compiled, [])}
         self._holds: dict[tuple[Saved, Sizes], bool] = {}
@@ -115,15 +116,15 @@ class Region:
             self._read(question)
             raise _Traced
 
-        if not self.traced:
-            self.traced = True
+        if not self._traced:
+            self._traced = True
             self._note_compile()
             with contextlib.suppress(_Traced):
                 self._source.compile_again(stop, None)
         return self.joint
 
     def _read(self, question: Question) -> None:
-        self.traced = True
+        self._traced = True
         self.joint = self._joint_of(question)
 
     def _joint_of(self, question: Question) -> JointGraph | None:

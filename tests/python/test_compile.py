@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import re
+import tempfile
 import threading
 
 import pytest
@@ -248,10 +249,21 @@ def test_a_whole_model_is_inside_the_budget_from_the_first_step(tmp_path, fresh_
     assert only["saved"] and max(only["sizes"]) == batch().shape[0]
 
 
+def train_cold(compiles, folder):
+    cache = tempfile.mkdtemp(dir=folder)
+    run = run_on_some_gpu("cold_compile.py", compiles, folder / "plan", TORCHINDUCTOR_CACHE_DIR=cache)
+    assert max(run["shares"]) <= 1
+    return run
+
+
 def test_a_whole_model_leaves_room_for_new_kernels_to_be_tuned(tmp_path):
-    shares = run_on_some_gpu("cold_compile.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert max(shares) <= 1
+    shares = train_cold("whole", tmp_path)["shares"]
     assert shares[-1] > shares[1], "it stayed with its leanest partition"
+
+
+def test_tuning_new_kernels_does_not_outdate_a_saved_plan(tmp_path):
+    assert train_cold("blocks", tmp_path)["measured"]
+    assert not train_cold("blocks", tmp_path)["measured"]
 
 
 class Outer(nn.Module):
