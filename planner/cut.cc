@@ -63,9 +63,9 @@ PeakProblem::PeakProblem(const Step& step, Means means, Purpose purpose)
     before_peak = step.ops[peak_op_].start_seconds * kLinkUse;
     hidden_rate_ *= step.device_weight;
   }
-  hidden_bytes_ =
-      static_cast<int64_t>(std::min(std::ceil(before_peak / (out_rate * (1 - step.copy_interference))),
-                                    static_cast<double>(swappable_bytes_)));
+  hidden_bytes_ = static_cast<int64_t>(
+      std::min(std::ceil(before_peak / (out_rate * (1 - step.copy_interference))),
+               static_cast<double>(swappable_bytes_)));
 }
 
 double PeakProblem::RerunSeconds(OpId op) const {

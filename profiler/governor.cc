@@ -260,7 +260,8 @@ class RunGovernor final : public Governor {
     if (!options_.strict && (warned_ || !options_.warn)) return absl::OkStatus();
     Replan();
     std::string message = absl::StrCat("A step peaked at ", FormatBytes(last_step_.peak_bytes),
-                                       ", over the budget of ", FormatBytes(budget_bytes), ". ");
+                                       ", ", FormatBytes(last_step_.peak_bytes - budget_bytes),
+                                       " over the budget of ", FormatBytes(budget_bytes), ". ");
     if (!tier_->failure().ok()) absl::StrAppend(&message, tier_->failure().message(), " ");
     if (profile_ && plan_ && plan_->peak_bytes > budget_bytes) {
       absl::StrAppend(&message, ExplainShortfall(*profile_, *plan_, PlanningOptions()));

@@ -147,6 +147,13 @@ TEST(Planner, NamesALowestPeakThatThenWorksAsABudget) {
   }
 }
 
+TEST(Planner, SaysHowFarShortABudgetIsThatReadsLikeTheLowestPeak) {
+  const Profile profile = Transformer(3, /*language_model=*/true);
+  const int64_t lowest = MakePlan(profile, {.budget_bytes = 1, .settle = true})->peak_bytes;
+  EXPECT_THAT(std::string(MakePlan(profile, {.budget_bytes = lowest - 512}).status().message()),
+              HasSubstr("is 512 B below the lowest reachable peak"));
+}
+
 TEST(Planner, AtTheFloorKeepsItsMarginWhereThereIsRoomForIt) {
   for (const Profile& profile : {Transformer(8, false), ResNet(2)}) {
     const Step step = Digest(profile);

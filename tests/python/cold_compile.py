@@ -29,7 +29,9 @@ def whole():
 def blocks():
     """The last one is a region that runs only once in a step."""
     layers = [*(block() for _ in range(11)), block(2 * WIDTH)]
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), *(torch.compile(b, dynamic=False) for b in layers))
+    return nn.Sequential(
+        nn.Linear(WIDTH, WIDTH), *(torch.compile(b, dynamic=False) for b in layers)
+    )
 
 
 def step():

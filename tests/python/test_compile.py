@@ -251,7 +251,9 @@ def test_a_whole_model_is_inside_the_budget_from_the_first_step(tmp_path, fresh_
 
 def train_cold(compiles, folder):
     cache = tempfile.mkdtemp(dir=folder)
-    run = run_on_some_gpu("cold_compile.py", compiles, folder / "plan", TORCHINDUCTOR_CACHE_DIR=cache)
+    run = run_on_some_gpu(
+        "cold_compile.py", compiles, folder / "plan", TORCHINDUCTOR_CACHE_DIR=cache
+    )
     assert max(run["shares"]) <= 1
     return run
 
