@@ -132,9 +132,10 @@ std::vector<std::string> Remedies(const Profile& profile, const Step& step, cons
 }  // namespace
 
 std::string ExplainShortfall(const Profile& profile, const Plan& plan, const PlanOptions& options) {
-  std::string text = absl::StrCat(
-      FormatBytes(plan.budget_bytes), " is ", FormatBytes(plan.peak_bytes - plan.budget_bytes),
-      " below the lowest reachable peak, ", FormatAtLeast(plan.peak_bytes), ".");
+  std::string text =
+      absl::StrCat(FormatBytes(options.budget_bytes), " is ",
+                   FormatBytes(plan.peak_bytes - options.budget_bytes),
+                   " below the lowest reachable peak, ", FormatAtLeast(plan.peak_bytes), ".");
   const Step step = Digest(profile);
   const absl::StatusOr<Cost> cost = Simulate(step, plan.actions);
   if (!cost.ok() || !cost->peak_op) return text + " Raise the budget.";
