@@ -19,6 +19,10 @@ constexpr double kForbiddenSeconds = 1e6;
 // all change at one price; so they change one by one, the longest idle first.
 constexpr double kTilt = 0.2;
 
+// A value that saving would round counts as this much larger: more than any tilt, so that it loses
+// to another of its size, and less than two, so that it is still saved in place of several.
+constexpr double kRoundingWeight = 1.25;
+
 // Prices are tried until neighbours are this close, in the share of bytes saved or in price.
 constexpr double kBytesResolution = 0.02;
 constexpr double kPriceResolution = 1.005;
@@ -110,8 +114,8 @@ class PartitionSearch {
     if (!value.stable) return kForbiddenSeconds;
     if (value.kind == Kind::kParameter) return costs_.SaveSeconds(id);
     const double earliness = 1 - std::max(value.producer.index, 0) / (1.0 + forward_ops_);
-    return costs_.SaveSeconds(id) +
-           price * (1 + kTilt * earliness) * joint_.TrafficSeconds(value.bytes);
+    const double weight = (1 + kTilt * earliness) * (costs_.SavingRounds(id) ? kRoundingWeight : 1);
+    return costs_.SaveSeconds(id) + price * weight * joint_.TrafficSeconds(value.bytes);
   }
 
   // On the sink's side are the values that backward needs, and the ops that it reruns. Returns the

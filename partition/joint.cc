@@ -1,6 +1,7 @@
 #include "partition/joint.h"
 
 #include <algorithm>
+#include <string_view>
 #include <utility>
 
 namespace lowtide::core {
@@ -28,26 +29,35 @@ int64_t Bytes(const Graph& graph, std::span<const ValueId> values) {
   return bytes;
 }
 
+bool IsHalf(std::string_view dtype) { return dtype == "bfloat16" || dtype == "float16"; }
+
 }  // namespace
 
 JointCosts::JointCosts(const Joint& joint)
     : joint_(joint),
       first_backward_op_(std::ranges::find(joint.graph.ops, Phase::kBackward, &Op::phase) -
                          joint.graph.ops.begin()),
+      saving_rounds_(joint.graph.values.size()),
       save_seconds_(joint.graph.values.size()),
       rerun_seconds_(joint.graph.ops.size()) {
   const Graph& graph = joint.graph;
-  const Flags written = InMemory(ForwardOrder({}));
-  for (ValueId id(0); id < save_seconds_.end_id(); ++id.index) {
-    const bool must_write = graph[id].producer && written[id] == 0;
-    save_seconds_[id] = joint.TrafficSeconds(graph[id].bytes) * (must_write ? 2 : 1);
-  }
-
   Flags read_whole(graph.values.size());
   for (OpId id(0); id < graph.end(); ++id.index) {
     if (joint.fusion[id] != Fusion::kNone) continue;
     for (const ValueId input : graph[id].inputs) read_whole[input] = 1;
   }
+
+  const Flags written = InMemory(ForwardOrder({}));
+  for (ValueId id(0); id < save_seconds_.end_id(); ++id.index) {
+    const Value& value = graph[id];
+    const bool fused =
+        value.producer && joint.fusion[value.producer] == Fusion::kPointwise && read_whole[id] == 0;
+    const bool rounds = fused && !value.saved && IsHalf(value.dtype);
+    saving_rounds_[id] = rounds ? 1 : 0;
+    const bool must_write = rounds || (value.producer && written[id] == 0);
+    save_seconds_[id] = joint.TrafficSeconds(value.bytes) * (must_write ? 2 : 1);
+  }
+
   for (OpId id(0); id < first_backward_op_; ++id.index) {
     const Op& op = graph[id];
     const double in = joint.TrafficSeconds(Bytes(graph, op.inputs));

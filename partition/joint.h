@@ -55,6 +55,9 @@ class JointCosts {
 
   double SaveSeconds(ValueId value) const { return save_seconds_[value]; }
   double RerunSeconds(OpId op) const { return rerun_seconds_[op]; }
+  // Fused kernels compute in float32. To save a 16-bit value that they would have passed on among
+  // themselves, such as a residual sum, rounds it where PyTorch's own partition does not.
+  bool SavingRounds(ValueId value) const { return saving_rounds_[value] != 0; }
   OpId first_backward_op() const { return first_backward_op_; }
 
   // Backward recomputes what it needs and `saved` lacks. What it does not need is left out.
@@ -70,6 +73,7 @@ class JointCosts {
 
   const Joint& joint_;
   OpId first_backward_op_;
+  Flags saving_rounds_;
   IdVector<ValueId, double> save_seconds_;
   IdVector<OpId, double> rerun_seconds_;
 };

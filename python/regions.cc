@@ -92,9 +92,11 @@ class PythonPartitioner final : public Partitioner {
   std::shared_ptr<py::object> object_;
 };
 
-void AddValue(Joint& joint, const std::string& kind, int64_t bytes, bool saved, bool stable) {
+void AddValue(Joint& joint, const std::string& kind, std::string dtype, int64_t bytes, bool saved,
+              bool stable) {
   Value& value = joint.graph.values.emplace_back();
   value.kind = OrThrow(ParseName<Kind>(kind));
+  value.dtype = std::move(dtype);
   value.bytes = bytes;
   value.saved = saved;
   value.stable = stable;

@@ -40,6 +40,7 @@ _UNREPEATABLE = ("index_put", "index_add", "scatter_add", "scatter_reduce", "bat
 class _Value:
     name: str
     kind: str
+    dtype: str
     size: Any  # In bytes: an int, or an expression of the dynamic sizes.
     saved: bool = False
     stable: bool = True
@@ -179,7 +180,7 @@ class JointGraph:
         size = expression(tensor.numel() * tensor.itemsize)
         if not isinstance(size, int) and not size.free_symbols <= set(self._symbols):
             raise Unsupported  # The size follows the data.
-        self._values.append(_Value(node.name, kind, size))
+        self._values.append(_Value(node.name, kind, str(tensor.dtype).removeprefix("torch."), size))
         return len(self._values) - 1
 
     def at(self, sizes: Sizes, timed: bool = False) -> _core.Joint:
@@ -196,7 +197,9 @@ class JointGraph:
             speed = _timing.bytes_per_second(self._device, max(made, default=0))
         joint = _core.Joint(self._device, speed)
         for value in self._values:
-            joint.add_value(value.kind, evaluate(value.size), value.saved, value.stable)
+            joint.add_value(
+                value.kind, value.dtype, evaluate(value.size), value.saved, value.stable
+            )
         for op in self._ops:
             seconds = 0.0
             if timed and op.node and op.rerunnable and op.fusion == _core.Fusion.NONE:

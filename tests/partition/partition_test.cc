@@ -3,6 +3,8 @@
 #include <memory>
 #include <random>
 #include <set>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "gmock/gmock.h"
@@ -113,6 +115,37 @@ TEST(Partitions, NeverSaveAConstant) {
   b.Add(Fusion::kNone, read, 0);
   EXPECT_GT(SavedSets(b.joint).size(), 2);
   for (const auto& saved : SavedSets(b.joint)) EXPECT_THAT(saved, Not(Contains(constant)));
+}
+
+// Value 3 is the sum of an input, 0, and of two results that cannot be rerun. Two kernels read it,
+// and so does backward, which also reads `known` of its terms. Returns the fastest of the smallest.
+std::vector<ValueId> SavedForASum(const std::string& dtype, int known) {
+  Builder b;
+  const ValueId x = b.Given(Kind::kInput, kMiB);
+  std::vector terms = {x, b.Add(Fusion::kNone, {x}, kMiB), b.Add(Fusion::kNone, {x}, kMiB)};
+  const ValueId sum = b.Add(Fusion::kPointwise, terms, kMiB);
+  const ValueId branch = b.Add(Fusion::kNone, {b.Add(Fusion::kReduction, {sum}, kMiB)}, kMiB);
+  b.Add(Fusion::kNone, {b.Add(Fusion::kPointwise, {sum, branch}, kMiB)}, 0);
+  for (Value& value : b.joint.graph.values) value.dtype = dtype;
+  for (const ValueId term : terms) {
+    b.joint.graph[term].saved = true;
+    b.joint.graph[term].recomputable = false;
+  }
+  b.phase = Phase::kBackward;
+  terms.resize(known);
+  terms.push_back(sum);
+  b.Add(Fusion::kNone, {b.Add(Fusion::kPointwise, terms, kMiB)}, 0);
+  const auto cost = [](const Partition& each) { return std::pair(each.saved_bytes, each.seconds); };
+  return std::ranges::min(Partitions(b.joint), {}, cost).saved;
+}
+
+TEST(Partitions, RoundASumOnlyToSaveMemory) {
+  const ValueId sum(3);
+  EXPECT_THAT(SavedForASum("float32", 2), Contains(sum));
+  for (const char* dtype : {"bfloat16", "float16"}) {
+    EXPECT_THAT(SavedForASum(dtype, 2), Not(Contains(sum)));
+    EXPECT_THAT(SavedForASum(dtype, 1), Contains(sum));
+  }
 }
 
 TEST(Partitions, IncludeTheFastestOfAllSubsets) {

@@ -223,6 +223,31 @@ def test_blocks_get_partitions_and_a_saved_plan_compiles_only_those(tmp_path, fr
     assert counters["aot_autograd"]["total"] == 1 + len(chosen)  # One is the plain run's.
 
 
+class TwoBranches(nn.Module):
+    """As in a transformer, backward needs the sum between the branches, or else its terms."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        x = x + x.sin().cumsum(1)
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x)).cumsum(1) / WIDTH))
+
+
+def test_a_partition_does_not_round_a_sum_that_plain_compile_leaves_exact(tmp_path, fresh_dynamo):
+    def make_model():
+        return compiled_blocks(TwoBranches).insert(0, Apply(torch.Tensor.bfloat16)).bfloat16()
+
+    scenario = keep_gradients([], make_model)
+    execute(scenario, a_third_less(execute(scenario)), host_limit=0)
+    chosen = [each["saved"] for each in partitions(scenario.plan, tmp_path) if each["saved"]]
+    assert chosen
+    assert not any("add" in saved for saved in chosen)
+
+
 def test_a_plan_with_nonsense_for_a_partition_gives_the_right_gradients(tmp_path, fresh_dynamo):
     _, _, plan = compare(compiled_blocks, lambda plain: 2 * plain.peak, rows=(ROWS,) * 2)
     (only,) = partitions(plan, tmp_path)
