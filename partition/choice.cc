@@ -15,6 +15,9 @@ namespace {
 constexpr double kCaution = 0.04;
 // To leave PyTorch's own partitions takes a compile, and changes the results' rounding.
 constexpr double kClearlyFaster = 0.99;
+// The fastest choice often fills the host link. Just past that point the plan must rerun whole
+// regions, which costs ten times what stopping short of it does.
+constexpr double kLinkShare = 0.9;
 constexpr int kGridPoints = 12;
 constexpr double kEffort = 0.25;
 
@@ -63,8 +66,9 @@ int64_t LargestBytes(const Joint& joint) {
 // Giving one call its next leaner partition.
 struct Move {
   double price = 0;  // Seconds for each byte.
-  size_t call = 0;
+  double freed_bytes = 0;
   const Partition* to = nullptr;
+  size_t call = 0;
 };
 
 // One joint graph's partitions from PyTorch's own down, each with the price of getting there.
@@ -99,7 +103,9 @@ std::vector<Move> Descend(std::span<const Partition> partitions, double share, b
     while (corner != next) {
       corner = frontier.back();
       frontier.pop_back();
-      if (!mixes || corner == next) moves.push_back({.price = cheapest, .to = corner});
+      if (mixes && corner != next) continue;
+      const Partition* from = moves.empty() ? partitions.data() : moves.back().to;
+      moves.push_back({cheapest, bytes(from) - bytes(corner), corner});
     }
   }
   return moves;
@@ -129,7 +135,7 @@ class RegionSearch {
           std::llround(share * static_cast<double>(LargestBytes(*joint) + joint->tuning_bytes));
       for (const size_t call : users) calls_[call].doubt_bytes = doubt_bytes;
       for (const Move& move : Descend(partitions, share, /*mixes=*/users.size() > 1)) {
-        for (const size_t call : users) moves_.push_back({move.price, call, move.to});
+        for (const size_t call : users) moves_.emplace_back(move).call = call;
       }
     }
     // At one price, a region's earlier calls go first: their values are idle for longer, and a
@@ -137,21 +143,12 @@ class RegionSearch {
     std::ranges::stable_sort(moves_, {}, [&](const Move& move) {
       return std::pair(move.price, by_joint[calls_[move.call].joint].front());
     });
+    for (const Move& move : moves_) freed_bytes_.push_back(freed_bytes_.back() + move.freed_bytes);
   }
 
   // Changes `saved` if the step would come closer to its budget, or take less than `time_share`.
   void Improve(std::vector<Saved>& saved, double time_share) {
-    size_t best = 0;
-    size_t first = 0;
-    size_t last = moves_.size();
-    for (size_t stride = 0; stride != 1;) {
-      stride = std::max<size_t>((last - first + kGridPoints - 1) / kGridPoints, 1);
-      for (size_t made = first; made < last + stride; made += stride) {
-        if (ScoreAfter(std::min(made, last)) < ScoreAfter(best)) best = std::min(made, last);
-      }
-      first = best - std::min(best, stride);
-      last = std::min(best + stride, moves_.size());
-    }
+    const size_t best = Best();
     Score now = Judge(profile_);
     now.second *= time_share;
     if (!(ScoreAfter(best) < now)) return;
@@ -165,10 +162,38 @@ class RegionSearch {
  private:
   // Hundredths of the unplanned peak over the budget, and seconds.
   using Score = std::pair<double, double>;
+  using Scores = std::map<size_t, Score>;
 
   bool Suits(const Partition& partition, std::span<const size_t> users) const {
     return std::ranges::all_of(
         users, [&](size_t call) { return IsSound(profile_.graph, calls_[call].To(partition)); });
+  }
+
+  // The choice that frees about `share` of the bytes between two others, and is neither if it can.
+  size_t Between(size_t first, size_t last, double share) const {
+    if (last - first < 2) return first;
+    const double bytes = std::lerp(freed_bytes_[first], freed_bytes_[last], share);
+    const size_t made = std::ranges::lower_bound(freed_bytes_, bytes) - freed_bytes_.begin();
+    return std::clamp(made, first + 1, last - 1);
+  }
+
+  // Tries a grid, and then halves the gaps beside the best. Both go by bytes: many moves in a row
+  // may free less than one other, and their scores then differ only by the planner's luck.
+  size_t Best() {
+    ScoreAfter(0);
+    ScoreAfter(moves_.size());
+    for (int point = 1; point < kGridPoints; ++point) {
+      ScoreAfter(Between(0, moves_.size(), 1.0 * point / kGridPoints));
+    }
+    for (;;) {
+      const auto best = std::ranges::min_element(scores_, {}, &Scores::value_type::second);
+      const size_t made = best->first;
+      const size_t before = made == 0 ? made : std::prev(best)->first;
+      const size_t after = made == moves_.size() ? made : std::next(best)->first;
+      if (made <= before + 1 && after <= made + 1) return made;
+      ScoreAfter(Between(before, made, 0.5));
+      ScoreAfter(Between(made, after, 0.5));
+    }
   }
 
   std::vector<Repartition> ChangesAfter(size_t made) const {
@@ -198,7 +223,8 @@ class RegionSearch {
   PlanOptions options_;
   std::vector<std::vector<Partition>> partitions_;
   std::vector<Move> moves_;  // The cheapest first. A choice is a number of them, all made.
-  std::map<size_t, Score> scores_;
+  std::vector<double> freed_bytes_ = {0};  // By each choice.
+  Scores scores_;
 };
 
 }  // namespace
@@ -223,6 +249,8 @@ std::vector<Saved> ChoosePartitions(const Profile& profile, std::span<const Regi
   // whole, though such a rerun has all of the region's kernels to launch.
   if (profile.device.asynchronous()) {
     for (Op& op : untimed.graph.ops) op.host_seconds = 0;
+    untimed.device.link.out_bytes_per_second *= kLinkShare;
+    untimed.device.link.in_bytes_per_second *= kLinkShare;
   }
   RegionSearch(untimed, FindCalls(profile.graph, uses), options)
       .Improve(saved, untouched ? kClearlyFaster : 1);

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <set>
 #include <string>
@@ -20,6 +22,7 @@ namespace {
 
 using ::testing::Contains;
 using ::testing::ElementsAre;
+using ::testing::IsEmpty;
 using ::testing::Not;
 
 constexpr double kSpeed = 1e12;
@@ -187,7 +190,8 @@ TEST(Partitions, TheLeanestOfAModelRecomputesAFewBlocksAtATime) {
 }
 
 // Calls of one compiled block, with PyTorch's partition, on a device that cannot swap.
-Profile StepOfCalls(int calls) {
+Profile StepOfCalls(int calls, const std::vector<int64_t>& saved_bytes = {4 * kMiB, 4 * kMiB}) {
+  const int64_t call_bytes = std::reduce(saved_bytes.begin(), saved_bytes.end());
   Profile profile;
   profile.device.type = "cuda";
   Graph& graph = profile.graph;
@@ -195,7 +199,7 @@ Profile StepOfCalls(int calls) {
   for (int call = 0; call < calls; ++call) {
     const OpId forward(call);
     const OpId backward(2 * calls - 1 - call);
-    for (const int64_t bytes : {4 * kMiB, 4 * kMiB}) {
+    for (const int64_t bytes : saved_bytes) {
       graph[forward].outputs.emplace_back(std::ssize(graph.values));
       Value& value = graph.values.emplace_back();
       value.bytes = bytes;
@@ -212,8 +216,8 @@ Profile StepOfCalls(int calls) {
     graph[backward].phase = Phase::kBackward;
     graph[backward].forward_op = forward;
     graph[backward].inputs = graph[forward].outputs;
-    graph[forward].start_bytes = graph[backward].end_bytes = 8 * kMiB * call;
-    graph[forward].end_bytes = graph[backward].start_bytes = 8 * kMiB * (call + 1);
+    graph[forward].start_bytes = graph[backward].end_bytes = call_bytes * call;
+    graph[forward].end_bytes = graph[backward].start_bytes = call_bytes * (call + 1);
     graph[forward].peak_bytes = graph[forward].end_bytes + kMiB;
     graph[backward].peak_bytes = graph[backward].start_bytes + 4 * kMiB;
   }
@@ -248,6 +252,66 @@ TEST(Regions, ASlowHostDoesNotHideWhatRecomputingCosts) {
   const std::vector<Saved> chosen =
       ChoosePartitions(profile, uses, {.budget_bytes = PeakBytes(profile) - 20 * kMiB});
   EXPECT_EQ(chosen.front(), (std::vector{ValueId(0), ValueId(1)}));
+}
+
+Plan PlanWith(const Profile& profile, const Joint& joint, const std::vector<Saved>& chosen,
+              int64_t budget_bytes) {
+  const JointCosts costs(joint);
+  const Partition own = costs.PyTorchPartition();
+  std::deque<Partition> partitions;
+  std::vector<Repartition> changes;
+  for (OpId call(0); call.index < std::ssize(chosen); ++call.index) {
+    const Saved& saved = chosen[call.index];
+    changes.push_back({&joint, call, OpId(profile.graph.end().index - 1 - call.index), &own,
+                       &partitions.emplace_back(saved ? costs.Weigh(*saved) : own)});
+  }
+  return *MakePlan(Repartitioned(profile, changes, /*caution=*/0), {.budget_bytes = budget_bytes});
+}
+
+// Each of the small values gives every call one more move, which frees next to nothing.
+TEST(Regions, ManySmallMovesDoNotHideALargeOne) {
+  constexpr int kCalls = 8;
+  Builder b;
+  std::vector<ValueId> read = {b.Given(Kind::kInput, kMiB)};
+  std::vector<int64_t> saved_bytes(12, 256 * kKiB);
+  saved_bytes.push_back(8 * kMiB);
+  double seconds_per_mib = 1e-6;
+  for (const int64_t bytes : saved_bytes) {
+    seconds_per_mib *= 1.25;
+    read.push_back(b.Add(Fusion::kNone, {read[0]}, bytes,
+                         seconds_per_mib * static_cast<double>(bytes) / kMiB));
+  }
+  for (const ValueId value : read) b.joint.graph[value].saved = true;
+  b.Add(Fusion::kNone, read, 0);
+  b.phase = Phase::kBackward;
+  for (const ValueId value : read) b.Add(Fusion::kNone, {value}, 0);
+
+  Profile profile = StepOfCalls(kCalls, saved_bytes);
+  for (Value& value : profile.graph.values) value.recomputable = true;
+  const std::vector<RegionUse> uses(kCalls, {std::make_shared<Joint>(b.joint), std::nullopt});
+  for (const int64_t spare_bytes : {24 * kMiB, 28 * kMiB, 40 * kMiB, 60 * kMiB}) {
+    const int64_t budget_bytes = PeakBytes(profile) - spare_bytes;
+    const std::vector<Saved> chosen =
+        ChoosePartitions(profile, uses, {.budget_bytes = budget_bytes});
+    EXPECT_THAT(PlanWith(profile, b.joint, chosen, budget_bytes).actions, IsEmpty()) << spare_bytes;
+  }
+}
+
+TEST(Regions, AChoiceLeavesTheLinkSomeTimeToSpare) {
+  constexpr int kCalls = 64;
+  constexpr double kLinkSpeed = 12e9;
+  Profile profile = StepOfCalls(kCalls);
+  profile.device.host_limit_bytes = kGiB;
+  profile.device.link = {kLinkSpeed, kLinkSpeed};
+  const std::vector<RegionUse> uses(kCalls, {std::make_shared<Joint>(Blocks(1)), std::nullopt});
+  const int64_t budget_bytes = PeakBytes(profile) - 448 * kMiB;
+  const std::vector<Saved> chosen = ChoosePartitions(profile, uses, {.budget_bytes = budget_bytes});
+  const auto swap_seconds = [&](double speed) {
+    profile.device.link = {speed, speed};
+    const Plan plan = PlanWith(profile, *uses[0].joint, chosen, budget_bytes);
+    return plan.step_seconds - plan.unplanned_step_seconds;
+  };
+  EXPECT_LT(swap_seconds(0.92 * kLinkSpeed), 1.2 * swap_seconds(kLinkSpeed));
 }
 
 TEST(Regions, ARewrittenProfileIsSoundAndCanBeRewrittenBack) {
