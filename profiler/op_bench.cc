@@ -170,7 +170,7 @@ void OpBench::Fill(Graph& graph) const {
   }
 }
 
-void OpBench::BeforeKernel() {
+void OpBench::BeforeKernel(const Call& /*call*/) {
   const absl::Cleanup add_time = [this, start = Now()] { spent_seconds_ += Now() - start; };
   const Call& call = *call_;
   seconds_ = 0;

@@ -38,7 +38,7 @@ class OpBench : public Observer {
   double spent_seconds() const { return spent_seconds_; }
 
   void BeforeOp(const Call& call) override { call_ = &call; }
-  void BeforeKernel() override;
+  void BeforeKernel(const Call& call) override;
   void AfterOp(const SeenOp& seen) override { ops_.push_back({seen.signature, seconds_}); }
 
  private:

@@ -190,8 +190,8 @@ void Recorder::WatchGradient(const at::TensorBase& leaf, ValueId parameter) {
   unhooks_[leaf.unsafeGetTensorImpl()] = [node, key] { node->del_post_hook(key); };
 }
 
-void Recorder::BeforeKernel() {
-  if (!overflowed()) timer_.BeforeKernel();
+void Recorder::BeforeKernel(const Call& call) {
+  if (!overflowed()) timer_.BeforeKernel(call);
 }
 
 void Recorder::AfterKernel() {

@@ -35,7 +35,7 @@ class Recorder : public Observer {
   void OnLeave() override { timer_.OnLeave(); }
   void BeforeOp(const Call& call) override;
   void OnInput(const TrackedPtr& value, const at::TensorBase& tensor) override;
-  void BeforeKernel() override;
+  void BeforeKernel(const Call& call) override;
   void AfterKernel() override;
   void AfterOp(const SeenOp& seen) override;
   void OnAdopted(int64_t bytes) override;

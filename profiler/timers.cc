@@ -18,6 +18,7 @@ constexpr size_t kMostOpsAhead = 96;
 // ops than this are ahead of it, it is given idle work for about as long as a few take to launch.
 constexpr size_t kLeastOpsAhead = 3;
 constexpr double kIdleWorkSeconds = 400e-6;
+constexpr double kRegionIdleWorkSeconds = 4e-3;  // A compiled block launches dozens of kernels.
 
 double Since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -51,12 +52,13 @@ void OpTimer::OnEnter() {
 
 void OpTimer::OnLeave() { resumed_ = Clock::now(); }
 
-void OpTimer::BeforeKernel() {
+void OpTimer::BeforeKernel(const Call& call) {
   OnEnter();
   while (in_flight_.size() > kMostOpsAhead) ReadOldest();
   if (in_flight_.size() < kLeastOpsAhead ||
       in_flight_[in_flight_.size() - kLeastOpsAhead].stop.Reached()) {
-    backend_.Spin(kIdleWorkSeconds);
+    const bool region = call.op.region != OpTraits::Region::kNone;
+    backend_.Spin(region ? kRegionIdleWorkSeconds : kIdleWorkSeconds);
   }
   start_.emplace(device_);
   if (!device_.is_cpu()) OnLeave();  // There, the call is the launch.

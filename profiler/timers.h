@@ -42,7 +42,7 @@ class OpTimer : public Observer {
 
   void OnEnter() override;
   void OnLeave() override;
-  void BeforeKernel() override;
+  void BeforeKernel(const Call& call) override;
   void AfterKernel() override;
   void AfterOp(const SeenOp& op) override;
 

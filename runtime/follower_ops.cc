@@ -264,7 +264,7 @@ void Follower::RunKernel(const Call& call, PendingOp& op) {
                        (!op.overwrites || call.op.batch_norm) &&
                        (!call.op.random || (call.op.rerunnable && !op.other_stream));
   const auto run = [&] {
-    op.observer->BeforeKernel();
+    op.observer->BeforeKernel(call);
     call.Run();
     op.observer->AfterKernel();
   };

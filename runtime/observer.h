@@ -50,7 +50,7 @@ class Observer {
   // Before anything is evicted or overwritten for it.
   virtual void BeforeOp(const Call& /*call*/) {}
   virtual void OnInput(const TrackedPtr& /*value*/, const at::TensorBase& /*tensor*/) {}
-  virtual void BeforeKernel() {}
+  virtual void BeforeKernel(const Call& /*call*/) {}
   virtual void AfterKernel() {}
   virtual void AfterOp(const SeenOp& /*op*/) {}
 
