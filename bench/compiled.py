@@ -139,7 +139,7 @@ def measure(example: Example, case: Case, name: Callable[[str | None], str], tur
         first_peaks += [step() for _ in range(first_steps - 1)]
     first_seconds = turn.clock() - start
     with turn.alone():
-        sample = work.measure(warmup=3 if case.cache == "shared" else 0)
+        sample = work.measure(warmup=3, steps=15) if case.cache == "shared" else work.measure(0)
     result: Result = {
         "seconds": sample.seconds,
         "peak_bytes": sample.peak_bytes,

@@ -106,11 +106,11 @@ class Workload:
         self.take_peak()
         return Sample(self.seconds(self.step), self.take_peak() or self._cpu_peak())
 
-    def measure(self, warmup: int = 2) -> Sample:
-        """The median time and the highest peak of five steps."""
+    def measure(self, warmup: int = 2, steps: int = 5) -> Sample:
+        """The median time and the highest peak."""
         for _ in range(warmup):
             self.seconds(self.step)
-        return typical([self.sample() for _ in range(5)])
+        return typical([self.sample() for _ in range(steps)])
 
     def empty_cache(self) -> None:
         gc.collect()
