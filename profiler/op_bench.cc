@@ -170,9 +170,8 @@ void OpBench::Fill(Graph& graph) const {
   }
 }
 
-void OpBench::BeforeKernel(const Call& /*call*/) {
+void OpBench::BeforeKernel(const Call& call) {
   const absl::Cleanup add_time = [this, start = Now()] { spent_seconds_ += Now() - start; };
-  const Call& call = *call_;
   seconds_ = 0;
   if (call.op.role != OpTraits::Role::kKernel) return;
   std::string arguments;

@@ -37,7 +37,6 @@ class OpBench : public Observer {
   // The wall time that it has added: reading the cache, looking ops up and timing them.
   double spent_seconds() const { return spent_seconds_; }
 
-  void BeforeOp(const Call& call) override { call_ = &call; }
   void BeforeKernel(const Call& call) override;
   void AfterOp(const SeenOp& seen) override { ops_.push_back({seen.signature, seconds_}); }
 
@@ -51,8 +50,7 @@ class OpBench : public Observer {
   std::string device_name_;
   std::optional<OpCache> cache_;
   double spent_seconds_ = 0;
-  const Call* call_ = nullptr;
-  double seconds_ = 0;  // Of `call_`.
+  double seconds_ = 0;  // Of the op that is running.
   std::vector<TimedOp> ops_;
 };
 
