@@ -104,8 +104,7 @@ absl::StatusOr<Forecasts> MakeForecasts(std::span<const Probe> probes, const Adv
     MethodAdvice& method = advice.methods.emplace_back();
     method.name = measured.name;
     method.user_measured = true;
-    forecasts.push_back(MeasuredForecast(measured, *forecasts.front(),
-                                         std::max(scaler->graph().degree(), 1),
+    forecasts.push_back(MeasuredForecast(measured, *forecasts.front(), scaler->graph(),
                                          probes.back().profile, advice.notes));
   }
   return forecasts;

@@ -1,5 +1,6 @@
 #include "advice/forecast.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -46,9 +47,11 @@ class ScaledForecast final : public Forecast {
     if (options_ && cost.peak_bytes > options_->budget_bytes && !hopeless) {
       LOWTIDE_ASSIGN_OR_RETURN(const Plan plan,
                                MakePlan(Scaled(batch, steps, Pace::kFollowed), *options_));
-      cost = {plan.peak_bytes, plan.step_seconds};
+      cost = {plan.peak_bytes, std::max(plan.step_seconds, cost.seconds)};
     }
-    return Repeat(cost, steps, profile.steps.front().optimizer_seconds);
+    const double batch_seconds = cost.seconds - profile.steps.front().optimizer_seconds;
+    cost.seconds += static_cast<double>(steps - 1) * batch_seconds;
+    return cost;
   }
 
   absl::StatusOr<int64_t> LowestPeak(int64_t batch) const override {
@@ -70,11 +73,6 @@ class ScaledForecast final : public Forecast {
 };
 
 }  // namespace
-
-StepCost Repeat(StepCost cost, int64_t steps, double optimizer_seconds) {
-  cost.seconds += static_cast<double>(steps - 1) * std::max(cost.seconds - optimizer_seconds, 0.0);
-  return cost;
-}
 
 absl::StatusOr<int64_t> Forecast::LowestPeak(int64_t batch) const {
   LOWTIDE_ASSIGN_OR_RETURN(const StepCost cost, At(batch, 1));

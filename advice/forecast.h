@@ -18,9 +18,6 @@ struct StepCost {
   double seconds = 0;
 };
 
-// `steps` batches, with the optimizer after the last only.
-StepCost Repeat(StepCost cost, int64_t steps, double optimizer_seconds);
-
 class Forecast {
  public:
   virtual ~Forecast() = default;

@@ -66,7 +66,9 @@ Growth ThreeTerms(std::span<const Sample, 3> samples, int degree) {
 double Growth::At(double size) const {
   double amount = 0;
   for (const double term : std::views::reverse(terms)) amount = amount * size + term;
-  return amount;
+  if (!least) return amount;
+  const double share = size < least->size ? std::pow(size / least->size, degree()) : 1;
+  return std::max(amount, share * least->amount);
 }
 
 double Median(std::vector<double> numbers) {
@@ -103,12 +105,14 @@ Growth FitTail(std::span<const Sample> samples, int degree) {
   if (degree < 1 || samples.size() < 2 || last.amount <= samples[samples.size() - 2].amount) {
     return Term(last.amount, 0);
   }
+  Growth growth = TwoTerms(samples[samples.size() - 2], last, degree, 0);
   if (degree > 1 && samples.size() > 2) {
-    Growth growth = ThreeTerms(samples.last<3>(), degree);
-    if (growth.terms[degree] <= 0) return FitTail(samples, degree - 1);
-    if (growth.terms[degree - 1] >= 0) return growth;
+    const Growth three = ThreeTerms(samples.last<3>(), degree);
+    if (three.terms[degree] <= 0) return FitTail(samples, degree - 1);
+    if (three.terms[degree - 1] >= 0) growth = three;
   }
-  return TwoTerms(samples[samples.size() - 2], last, degree, 0);
+  growth.least = {samples.front().size, std::ranges::min(samples, {}, &Sample::amount).amount};
+  return growth;
 }
 
 }  // namespace lowtide::core

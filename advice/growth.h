@@ -16,9 +16,12 @@ struct Sample {
   double amount = 0;
 };
 
-// A polynomial in the size.
+// A polynomial in the size, with a floor.
 struct Growth {
   absl::InlinedVector<double, 4> terms = {0};  // The constant first.
+  // From this size on it has at least this amount, and below it, that size's share. A steep fit
+  // would otherwise reach zero at a small size.
+  std::optional<Sample> least = std::nullopt;
 
   int degree() const { return static_cast<int>(terms.size()) - 1; }
   double At(double size) const;
@@ -34,8 +37,9 @@ double Median(std::vector<double> numbers);
 // cubes.
 std::optional<Growth> FitExactly(std::span<const Sample> samples);
 
-// A curve of at most that degree through the last samples, which never falls. It suits a peak,
-// which is the highest of several curves and so follows the steepest in the end.
+// A curve of at most that degree through the last samples, which never falls, and whose floor is
+// the lowest sample. It suits a peak, which is the highest of several curves and so follows the
+// steepest in the end.
 Growth FitTail(std::span<const Sample> samples, int degree);
 
 }  // namespace lowtide::core

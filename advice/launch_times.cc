@@ -80,7 +80,8 @@ LaunchTimes::LaunchTimes(std::span<const AlignedProbe> probes) {
   }
   const double slope = SteadySlope(probes);
   if (probes.size() > 2 && slope * probes.back().batch > kClearShare * StepSeconds(largest)) {
-    total_ = {.terms = {sum - slope * probes[probes.size() / 2].batch, slope}};
+    const Sample middle{probes[probes.size() / 2].batch, sum};
+    total_ = {.terms = {sum - slope * middle.size, slope}, .least = middle};
   }
 }
 
@@ -105,8 +106,8 @@ void LaunchTimes::FitToSteps(std::span<const AlignedProbe> probes) {
 }
 
 void LaunchTimes::Scale(int64_t batch, Pace pace, Graph& graph) const {
-  const double total = std::max(total_.At(static_cast<double>(batch)), 0.0) +
-                       (pace == Pace::kFollowed ? following_seconds_ : 0);
+  const double total =
+      total_.At(static_cast<double>(batch)) + (pace == Pace::kFollowed ? following_seconds_ : 0);
   for (size_t i = 0; i < shares_.size(); ++i) graph.ops[i].host_seconds = shares_[i] * total;
 }
 

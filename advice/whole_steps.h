@@ -22,10 +22,10 @@ struct MeasuredMethod {
 };
 
 // Carries the measured steps on. `plain`, which must outlive the result, is the same model with no
-// method; its memory grows with the power `degree` of the batch size, and `probe` is a step of it.
-// Adds to `notes` where the steps are too small to show their growth.
+// method; `scaler` tells how its tensors grow, and `probe` is a step of it. Adds to `notes` where
+// the steps do not show their growth.
 std::unique_ptr<Forecast> MeasuredForecast(const MeasuredMethod& method, const Forecast& plain,
-                                           int degree, const Profile& probe,
+                                           const GraphScaler& scaler, const Profile& probe,
                                            std::vector<std::string>& notes);
 
 // For a step whose ops multiply: curves through the probes, and with `options`, through their

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "report/advice_text.h"
 #include "tests/advice/example.h"
@@ -124,6 +125,81 @@ TEST(Advisor, AccumulationKeepsTheGradientsOfEarlierBatches) {
   EXPECT_NEAR(way.peak_bytes, PeakBytes(model(32)) + 8 * model.weight_bytes, 2 * kKiB);
   EXPECT_GT(way.step_seconds, 8 * StepSeconds(model(32)));
   EXPECT_EQ(advice.best.batch * advice.best.accumulation_steps, 256);
+}
+
+// The model, with its op of a fixed time as the optimizer.
+Prober WithOptimizer(const Prober& model) {
+  return [model](int64_t batch) {
+    Profile profile = model(batch).value();
+    for (Op& op : profile.graph.ops) {
+      if (op.name == "fixed_backward") op.phase = Phase::kOptimizer;
+    }
+    return profile;
+  };
+}
+
+TEST(Advisor, AMethodThatOnlyAddsTimeIsNeverFaster) {
+  const Example model{.fixed_seconds = 0.05};
+  const std::vector<std::array<double, 3>> pauses = {
+      {0, 0, 0}, {1e-3, 2e-3, 0.5}, {0.5, 2e-3, 1e-3}, {0, 0.5, 0}, {0.1, 0.3, 0.5}};
+  for (const auto& pause : pauses) {
+    const MeasuredMethod own = Measured([&](int64_t batch) {
+      return StepCost{PeakBytes(model(batch)), StepSeconds(model(batch)) + pause[batch / 4 - 1]};
+    });
+    const Advisor advisor =
+        Advisor::Create(WithOptimizer(model),
+                        {.memory_bytes = kGiB, .global_batch = 64, .measured = {own}})
+            .value();
+    const Advice& advice = advisor.advice();
+    EXPECT_NE(advice.best_method, "own");
+    EXPECT_GE(Of(advice, "own").accumulated->step_seconds,
+              0.99 * Of(advice, "none").accumulated->step_seconds);
+    for (const int64_t batch : {1, 2, 4, 6, 8, 12}) {
+      EXPECT_GE(advisor.Predict("own", batch)->step_seconds, 0.99 * StepSeconds(model(batch)));
+    }
+  }
+}
+
+TEST(Advisor, EveryBatchOfAMethodCostsTimeThoughNoneHasASlowerOptimizer) {
+  const Example model;
+  const MeasuredMethod own = Measured(
+      [&](int64_t batch) { return StepCost{PeakBytes(model(batch)), StepSeconds(model(batch))}; });
+  const Advice advice = AdviceFor(WithOptimizer(Example{.fixed_seconds = 1}),
+                                  {.memory_bytes = kGiB, .global_batch = 1024, .measured = {own}});
+  const Estimate way = Of(advice, "own").accumulated.value();
+  EXPECT_NEAR(way.step_seconds / StepSeconds(model(way.batch)), way.accumulation_steps,
+              0.1 * way.accumulation_steps);
+}
+
+TEST(Advisor, KeepsToWhatWasMeasuredOfAMethodAndToItsWeights) {
+  const Example model{.weight_bytes = 64 * kMiB};
+  const MeasuredMethod own = Measured([&](int64_t batch) {
+    const int64_t leap = batch == 12 ? 4 : 1;
+    return StepCost{leap * PeakBytes(model(batch)),
+                    static_cast<double>(leap) * StepSeconds(model(batch))};
+  });
+  const Advisor advisor = Advisor::Create(model, {.measured = {own}}).value();
+  for (const auto& [batch, cost] : own.steps) {
+    EXPECT_EQ(advisor.Predict("own", batch)->peak_bytes, cost.peak_bytes);
+    EXPECT_NEAR(advisor.Predict("own", batch)->step_seconds, cost.seconds, 1e-9);
+  }
+  EXPECT_NEAR(advisor.Predict("own", 1)->peak_bytes, PeakBytes(model(1)), 8 * kMiB);
+  EXPECT_THAT(advisor.advice().notes, Contains(HasSubstr("faster than its work")));
+}
+
+TEST(Advisor, ALoopPaysForEachBatchAndOnceForTheOptimizer) {
+  const auto loop = [](double optimizer_seconds) {
+    return WithOptimizer([=](int64_t length) {
+      return Example{.layers = static_cast<int>(length),
+                     .weight_bytes = kKiB,
+                     .fixed_seconds = optimizer_seconds}(4);
+    });
+  };
+  const Advice advice = AdviceFor(loop(1), {.memory_bytes = kGiB, .global_batch = 4096});
+  const Estimate way = Of(advice, "none").accumulated.value();
+  const double truth =
+      1 + static_cast<double>(way.accumulation_steps) * StepSeconds(loop(0)(way.batch).value());
+  EXPECT_NEAR(way.step_seconds / truth, 1, 0.1);
 }
 
 TEST(Advisor, FollowsAStepWhoseOpsMultiply) {

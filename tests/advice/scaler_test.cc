@@ -51,6 +51,12 @@ TEST(Growth, TakesNoRoundedLineForACurve) {
   EXPECT_FALSE(FitExactly(SamplesOf([](double x) { return std::floor(x / 3); })));
 }
 
+TEST(Growth, ASteepTailDoesNotReachZeroAtSmallSizes) {
+  const Growth growth = FitTail(SamplesOf([](double x) { return x < 12 ? 40 : 400; }), 1);
+  EXPECT_DOUBLE_EQ(growth.At(6), 40);
+  EXPECT_DOUBLE_EQ(growth.At(1), 10);
+}
+
 TEST(Growth, ATailFollowsTheSteepestLineAndNeverFalls) {
   const auto hinge = [](double x) { return std::max(70.0, 10 * x); };
   EXPECT_DOUBLE_EQ(FitTail(SamplesOf(hinge), 1).At(96), 960);
