@@ -3,12 +3,9 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "advice/advice.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 #include "graph/units.h"
 
@@ -41,12 +38,11 @@ absl::StatusOr<std::optional<int64_t>> ParseMemory(std::string_view text) {
 }
 
 absl::StatusOr<double> ParseFragmentation(std::string_view text) {
-  const std::string tidy =
-      absl::StrReplaceAll(std::string(text), {{"\u00a0", " "}, {"\u202f", " "}, {",", "."}});
-  absl::string_view number = absl::StripAsciiWhitespace(tidy);
-  const double whole = absl::ConsumeSuffix(&number, "%") ? 100 : 1;
-  double share = 0;
-  if (absl::SimpleAtod(number, &share) && IsFragmentation(share / whole)) return share / whole;
+  const std::string tidy = Tidy(text);
+  const bool percent = tidy.ends_with('%');
+  const double share = ParseNumber(tidy.substr(0, tidy.size() - (percent ? 1 : 0))).value_or(-1) /
+                       (percent ? 100 : 1);
+  if (IsFragmentation(share)) return share;
   return RefuseFragmentation(std::string(text.substr(0, 80)));
 }
 

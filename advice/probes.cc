@@ -5,12 +5,9 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 #include "planner/planner.h"
 
@@ -19,18 +16,6 @@ namespace {
 
 constexpr size_t kLeastProbes = 3;
 constexpr size_t kMostBatches = 64;
-constexpr size_t kMostCharacters = 1024;
-
-// As in "256, 512, 1,024", where commas mean two things.
-bool GroupsThousands(std::string_view text) {
-  const std::vector<std::string> words = absl::StrSplit(std::string(text), ' ', absl::SkipEmpty());
-  return std::ranges::any_of(words, [&](const std::string& word) {
-    const std::vector<std::string> parts = absl::StrSplit(word, ',', absl::SkipEmpty());
-    return parts.size() > 1 && std::any_of(parts.begin() + 1, parts.end(), [&](const auto& part) {
-             return part.size() == 3 && (words.size() > 1 || part.front() == '0');
-           });
-  });
-}
 
 absl::StatusOr<bool> CanFit(const Profile& profile, std::optional<int64_t> budget_bytes) {
   if (!budget_bytes || PeakBytes(profile) <= *budget_bytes) return true;
@@ -53,23 +38,11 @@ void ShrinkBelow(int64_t limit, std::vector<int64_t>& batches) {
 }  // namespace
 
 absl::StatusOr<std::vector<int64_t>> ParseBatches(std::string_view text) {
-  const auto refuse = [&](const char* fault) {
-    return absl::InvalidArgumentError(absl::StrCat("'", std::string(text.substr(0, 80)), "' ",
-                                                   fault,
-                                                   ". Write whole numbers, such as 4,8,1024."));
-  };
-  if (text.size() > kMostCharacters) return refuse("is too long a list");
-  const std::string tidy = absl::StrReplaceAll(
-      std::string(text), {{"\u00a0", " "}, {"\u202f", " "}, {"\ufeff", ""}, {"\uff0c", ","}});
-  if (GroupsThousands(tidy)) return refuse("is ambiguous");
-  std::vector<int64_t> batches;
-  for (const absl::string_view word :
-       absl::StrSplit(tidy, absl::ByAnyChar(",; \t\r\n[]()"), absl::SkipEmpty())) {
-    if (!absl::SimpleAtoi(word, &batches.emplace_back()))
-      return refuse("is no list of batch sizes");
-    LOWTIDE_RETURN_IF_ERROR(CheckBatch(batches.back()));
+  LOWTIDE_ASSIGN_OR_RETURN(std::vector<int64_t> batches, ParseIntegers(text));
+  if (batches.size() > kMostBatches) {
+    return RefuseText(text, "is too long a list", absl::StrCat("Give up to ", kMostBatches, "."));
   }
-  if (batches.size() > kMostBatches) return refuse("is too long a list");
+  for (const int64_t batch : batches) LOWTIDE_RETURN_IF_ERROR(CheckBatch(batch));
   return batches;
 }
 

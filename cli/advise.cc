@@ -12,6 +12,7 @@
 #include "cli/command.h"
 #include "cli/model_flags.h"
 #include "graph/files.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 #include "models/errors.h"
 #include "profiler/meter.h"
@@ -60,11 +61,7 @@ absl::StatusOr<AdviceOptions> ParseOptions(const AdviseFlags& flags) {
     LOWTIDE_ASSIGN_OR_RETURN(options.fragmentation, ParseFragmentation(flags.fragmentation));
   }
   if (!flags.global_batch.empty()) {
-    LOWTIDE_ASSIGN_OR_RETURN(const auto global, ParseBatches(flags.global_batch));
-    if (global.size() != 1) {
-      return absl::InvalidArgumentError("--global-batch takes one whole number, such as 1024.");
-    }
-    options.global_batch = global.front();
+    LOWTIDE_ASSIGN_OR_RETURN(options.global_batch, ParseInteger(flags.global_batch));
   }
   LOWTIDE_RETURN_IF_ERROR(CheckAdviceOptions(options));
   return options;

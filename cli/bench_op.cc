@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "cli/command.h"
 #include "cli/json.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 #include "graph/units.h"
 #include "models/inputs.h"
@@ -48,9 +49,9 @@ void PrintTimes(const LayerTimes& times, const std::string& device, const Contex
 }
 
 absl::Status RunBench(const BenchFlags& flags, const Context& context) {
-  const bool linear = flags.layer == "linear";
-  if ((!linear && flags.layer != "conv") || flags.input.empty() ||
-      flags.convolution.out_channels == 0) {
+  const std::string layer = Tidy(flags.layer);
+  const bool linear = layer == "linear";
+  if ((!linear && layer != "conv") || flags.input.empty() || flags.convolution.out_channels == 0) {
     return absl::InvalidArgumentError(
         "Name a layer, its input and its output width, as in `conv --input 32x64x56x56 --out 128` "
         "or `linear --input 4096x1024:bf16 --out 4096`.");

@@ -11,6 +11,7 @@
 #include "cli/json.h"
 #include "cost/collect.h"
 #include "cost/evaluate.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 #include "profiler/op_cache.h"
 #include "report/text.h"
@@ -140,6 +141,8 @@ absl::Status CheckUsage(const CostFlags& flags) {
 }
 
 absl::Status RunCost(CostFlags flags, const Context& context) {
+  flags.action = Tidy(flags.action);
+  flags.leave_out = Tidy(flags.leave_out);
   if (flags.files.empty() && flags.action == "collect") flags.files = {OpCache::DefaultPath()};
   flags.settings.learning_rate = flags.learning_rate.value_or(flags.settings.learning_rate);
   LOWTIDE_RETURN_IF_ERROR(CheckUsage(flags));

@@ -4,16 +4,11 @@
 #include <array>
 #include <cmath>
 #include <optional>
-#include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 
 namespace lowtide::core {
@@ -33,55 +28,15 @@ struct Quantity {
   std::string unit;  // In lower case.
 };
 
-absl::Status Refuse(std::string_view text, const std::string& fault, const std::string& advice) {
-  const std::string shown(text.substr(0, kMostCharacters));
-  return absl::InvalidArgumentError(
-      absl::StrCat("\"", absl::Utf8SafeCEscape(shown), "\" ", fault, ". ", advice));
-}
-
-// Lower case, with the no-break spaces of pasted text as plain ones and none at either end.
-std::string Tidy(std::string_view text) {
-  std::string tidy = absl::StrReplaceAll(std::string(text), {{"\u00a0", " "}, {"\u202f", " "}});
-  absl::StripAsciiWhitespace(&tidy);
-  absl::AsciiStrToLower(&tidy);
-  return tidy;
-}
-
-// The digits of "1,500,000" or "1 500 000". Nothing if the groups are not thousands.
-std::optional<std::string> Ungroup(const std::string& whole) {
-  const std::vector<std::string> groups = absl::StrSplit(whole, absl::ByAnyChar(",. _'"));
-  const bool thousands = !groups[0].empty() && groups[0].size() <= 3 &&
-                         std::all_of(groups.begin() + 1, groups.end(),
-                                     [](const std::string& group) { return group.size() == 3; });
-  if (groups.size() > 1 && !thousands) return std::nullopt;
-  return absl::StrJoin(groups, "");
-}
-
 absl::StatusOr<Quantity> ParseQuantity(std::string_view text, const std::string& advice) {
-  if (text.size() > kMostCharacters) return Refuse(text, "is too long for a size", advice);
+  if (text.size() > kMostCharacters) return RefuseText(text, "is too long for a size", advice);
   const std::string tidy = Tidy(text);
-  if (tidy.starts_with('-')) return Refuse(text, "is negative", advice);
-
+  if (tidy.starts_with('-')) return RefuseText(text, "is negative", advice);
+  if (std::ranges::none_of(tidy, absl::ascii_isdigit))
+    return RefuseText(text, "is not a size", advice);
   const size_t unit_start = tidy.find_last_of("0123456789.") + 1;
-  std::string number(absl::StripAsciiWhitespace(tidy.substr(0, unit_start)));
-  Quantity quantity{.unit = std::string(absl::StripAsciiWhitespace(tidy.substr(unit_start)))};
-
-  // The last point or comma is the decimal mark, unless there are more like it.
-  size_t mark = number.find_last_of(".,");
-  if (mark != std::string::npos && number.find(number[mark]) != mark) mark = std::string::npos;
-  const std::string whole = number.substr(0, mark);
-  const std::string fraction = mark == std::string::npos ? "" : number.substr(mark + 1);
-  const std::optional<std::string> digits = Ungroup(whole);
-  if (!digits || number.find('x') != std::string::npos ||
-      !absl::SimpleAtod(fraction.empty() ? *digits : *digits + "." + fraction, &quantity.number)) {
-    return Refuse(text, "is not a size", advice);
-  }
-  if (fraction.size() == 3 && number[mark] == ',' && !whole.empty() && whole.size() <= 3 &&
-      whole[0] != '0') {
-    return Refuse(text, "is ambiguous",
-                  absl::StrFormat("Write %1$s%2$s or %1$s.%2$s.", whole, fraction));
-  }
-  return quantity;
+  LOWTIDE_ASSIGN_OR_RETURN(const double number, ParseNumber(tidy.substr(0, unit_start)));
+  return Quantity{.number = number, .unit = Tidy(tidy.substr(unit_start))};
 }
 
 std::optional<double> UnitBytes(std::string unit) {
@@ -97,11 +52,11 @@ std::optional<double> UnitBytes(std::string unit) {
 absl::StatusOr<int64_t> ToBytes(std::string_view text, const Quantity& quantity,
                                 const std::string& advice) {
   const std::optional<double> unit = UnitBytes(quantity.unit);
-  if (!unit) return Refuse(text, "has no unit that Lowtide knows", advice);
+  if (!unit) return RefuseText(text, "has no unit that Lowtide knows", advice);
   const double bytes = quantity.number * *unit;
-  if (!(bytes <= static_cast<double>(kMostBytes))) return Refuse(text, "is too large", advice);
+  if (!(bytes <= static_cast<double>(kMostBytes))) return RefuseText(text, "is too large", advice);
   if (*unit == 1 && bytes != std::floor(bytes)) {
-    return Refuse(text, "is not a whole number of bytes", advice);
+    return RefuseText(text, "is not a whole number of bytes", advice);
   }
   return std::llround(bytes);
 }
@@ -133,15 +88,14 @@ absl::StatusOr<int64_t> ParseBytes(std::string_view text) {
 absl::StatusOr<BudgetSpec> ParseBudget(std::string_view text) {
   if (Tidy(text) == "auto") return BudgetSpec{};
   LOWTIDE_ASSIGN_OR_RETURN(const Quantity quantity, ParseQuantity(text, kBudgetAdvice));
-  if (quantity.number == 0) return Refuse(text, "leaves no memory", kBudgetAdvice);
+  if (quantity.number == 0) return RefuseText(text, "leaves no memory", kBudgetAdvice);
   if (quantity.unit == "%") {
-    if (!std::isfinite(quantity.number)) return Refuse(text, "is too large", kBudgetAdvice);
     return BudgetSpec{.form = BudgetSpec::Form::kFraction, .fraction = quantity.number / 100};
   }
   if (quantity.unit.empty() && quantity.number < 1) {
-    return Refuse(text, "is ambiguous",
-                  absl::StrFormat("Write %g%% for a share of the unplanned peak, or %gGiB.",
-                                  quantity.number * 100, quantity.number));
+    return RefuseText(text, "is ambiguous",
+                      absl::StrFormat("Write %g%% for a share of the unplanned peak, or %gGiB.",
+                                      quantity.number * 100, quantity.number));
   }
   LOWTIDE_ASSIGN_OR_RETURN(const int64_t bytes, ToBytes(text, quantity, kBudgetAdvice));
   return BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = bytes};

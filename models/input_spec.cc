@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
-#include <limits>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -15,6 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "graph/numbers.h"
 #include "graph/status.h"
 
 namespace lowtide::core {
@@ -57,39 +57,18 @@ const Dtype* FindDtype(absl::string_view name) {
   return nullptr;
 }
 
-// Takes off one pair of brackets, with the trailing comma that Python allows in them.
-bool ConsumeBrackets(absl::string_view& text) {
-  if (text.size() < 2) return false;
-  if (!(text.front() == '[' && text.back() == ']') &&
-      !(text.front() == '(' && text.back() == ')')) {
-    return false;
-  }
-  text = absl::StripAsciiWhitespace(text.substr(1, text.size() - 2));
-  absl::ConsumeSuffix(&text, ",");
-  return true;
-}
-
-std::optional<std::vector<int64_t>> ParseIntegers(absl::string_view text) {
-  std::vector<int64_t> numbers;
-  if (ConsumeBrackets(text) && text.empty()) return numbers;
-  const std::string commas = absl::StrReplaceAll(text, {{"x", ","}, {"×", ","}, {"*", ","}});
-  for (const absl::string_view part : absl::StrSplit(commas, ',')) {
-    const std::vector<absl::string_view> words = absl::StrSplit(part, ' ', absl::SkipEmpty());
-    if (words.empty()) return std::nullopt;
-    for (const absl::string_view word : words) {
-      if (!absl::SimpleAtoi(word, &numbers.emplace_back())) return std::nullopt;
-    }
-  }
-  return numbers;
-}
-
-absl::StatusOr<RandomTensor::Range> ParseRange(absl::string_view text) {
-  const std::pair<absl::string_view, absl::string_view> ends =
-      absl::StrSplit(text, absl::MaxSplits("..", 1));
+absl::StatusOr<RandomTensor::Range> ParseRange(const std::string& text, bool integral) {
+  const auto read = [&](const std::string& end) -> absl::StatusOr<double> {
+    if (!integral) return ParseNumber(end);
+    LOWTIDE_ASSIGN_OR_RETURN(const int64_t whole, ParseInteger(end));
+    return static_cast<double>(whole);
+  };
+  const size_t dots = text.find("..");
   RandomTensor::Range range;
+  LOWTIDE_ASSIGN_OR_RETURN(range.low, read(text.substr(0, dots)));
+  LOWTIDE_ASSIGN_OR_RETURN(range.high, read(text.substr(dots + 2)));
   // "0...5" could end at 5 or at .5.
-  if (absl::StrContains(text, "...") || !absl::SimpleAtod(ends.first, &range.low) ||
-      !absl::SimpleAtod(ends.second, &range.high) || !std::isfinite(range.high - range.low) ||
+  if (absl::StrContains(text, "...") || !std::isfinite(range.high - range.low) ||
       range.high < range.low) {
     return absl::InvalidArgumentError("A range is two numbers, the lower first: 0..30000.");
   }
@@ -97,9 +76,6 @@ absl::StatusOr<RandomTensor::Range> ParseRange(absl::string_view text) {
 }
 
 absl::Status CheckIntegerRange(const RandomTensor::Range& range, const Dtype& dtype) {
-  if (range.low != std::floor(range.low) || range.high != std::floor(range.high)) {
-    return absl::InvalidArgumentError("The range of an integer tensor takes whole numbers.");
-  }
   if (range.low < dtype.least || std::max(range.low, range.high - 1) > dtype.most) {
     return absl::InvalidArgumentError(
         absl::StrCat("The range does not fit ", dtype.names[0], ". Narrow it."));
@@ -124,12 +100,13 @@ absl::StatusOr<InputSpec> ParseRandomTensor(std::vector<int64_t> shape, absl::st
   RandomTensor tensor;
   tensor.shape = std::move(shape);
   const Dtype* dtype = nullptr;
+  std::string range;
   for (absl::string_view option : absl::StrSplit(options, ':', absl::SkipWhitespace())) {
     option = absl::StripAsciiWhitespace(option);
     if (option == "channels_last" || option == "channels-last") {
       tensor.channels_last = true;
-    } else if (absl::StrContains(option, "..") && !tensor.range) {
-      LOWTIDE_ASSIGN_OR_RETURN(tensor.range, ParseRange(option));
+    } else if (absl::StrContains(option, "..") && range.empty()) {
+      range = std::string(option);
     } else if (dtype == nullptr && FindDtype(option) != nullptr) {
       dtype = FindDtype(option);
     } else {
@@ -145,21 +122,26 @@ absl::StatusOr<InputSpec> ParseRandomTensor(std::vector<int64_t> shape, absl::st
   if (tensor.channels_last && tensor.shape.size() != 4 && tensor.shape.size() != 5) {
     return absl::InvalidArgumentError("channels_last needs four or five dimensions.");
   }
-  if (dtype == nullptr) return tensor;
-  tensor.dtype = dtype->type;
-  if (tensor.range && c10::isIntegralType(tensor.dtype, /*includeBool=*/true)) {
-    LOWTIDE_RETURN_IF_ERROR(CheckIntegerRange(*tensor.range, *dtype));
-  }
+  if (dtype != nullptr) tensor.dtype = dtype->type;
+  if (range.empty()) return tensor;
+  const bool integral = c10::isIntegralType(tensor.dtype, /*includeBool=*/true);
+  LOWTIDE_ASSIGN_OR_RETURN(tensor.range, ParseRange(range, integral));
+  if (integral) LOWTIDE_RETURN_IF_ERROR(CheckIntegerRange(*tensor.range, *dtype));
   return tensor;
 }
 
-absl::StatusOr<InputSpec> ParsePlain(absl::string_view type, absl::string_view text) {
+absl::StatusOr<InputSpec> ParsePlain(const std::string& type, const std::string& text) {
   if (type == "int") {
-    if (int64_t value = 0; absl::SimpleAtoi(text, &value)) return InputSpec(value);
-    if (auto values = ParseIntegers(text)) return InputSpec(*std::move(values));
-    return absl::InvalidArgumentError("Write int:16000, or int:2,3 for a list.");
+    const absl::StatusOr<std::vector<int64_t>> values = ParseShape(text);
+    if (!values.ok()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          values.status().message(), " An integer is int:16000, and a list is int:2,3."));
+    }
+    const bool alone = values->size() == 1 && absl::ascii_isdigit(text.back());
+    return alone ? InputSpec(values->front()) : InputSpec(*values);
   }
   if (type == "float") {
+    // Not ParseNumber: "inf" is a value here, and "0,5" may be meant as a list.
     if (double value = 0; absl::SimpleAtod(text, &value)) return InputSpec(value);
     return absl::InvalidArgumentError("Write float:0.5, with a point.");
   }
@@ -167,16 +149,18 @@ absl::StatusOr<InputSpec> ParsePlain(absl::string_view type, absl::string_view t
   return absl::InvalidArgumentError("Write bool:true or bool:false.");
 }
 
+bool IsBatchFile(const std::filesystem::path& path) {
+  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  return extension == ".pt" || extension == ".pth" || extension == ".npy";
+}
+
 absl::StatusOr<InputSpec> ListBatches(const std::filesystem::path& folder) {
   TensorFiles files;
   std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
-    const std::string extension = absl::AsciiStrToLower(entry->path().extension().string());
     const bool hidden = entry->path().filename().string().starts_with('.');
-    if (!hidden && (extension == ".pt" || extension == ".pth" || extension == ".npy")) {
-      files.paths.push_back(entry->path().string());
-    }
+    if (!hidden && IsBatchFile(entry->path())) files.paths.push_back(entry->path().string());
   }
   if (error) return absl::InvalidArgumentError(absl::StrCat(error.message(), "."));
   if (files.paths.empty()) {
@@ -192,18 +176,18 @@ absl::StatusOr<InputSpec> ListBatches(const std::filesystem::path& folder) {
 
 absl::StatusOr<InputSpec> Parse(const std::string& text) {
   if (absl::StartsWithIgnoreCase(text, "str:")) return InputSpec(text.substr(4));
-  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  const std::string lower = Tidy(text);
   if (lower == "none") return InputSpec();
-  std::pair<absl::string_view, absl::string_view> parts =
-      absl::StrSplit(lower, absl::MaxSplits(':', 1));
-  const absl::string_view head = absl::StripAsciiWhitespace(parts.first);
+  const std::pair<std::string, std::string> parts = absl::StrSplit(lower, absl::MaxSplits(':', 1));
+  const std::string head = Tidy(parts.first);
   if (head == "int" || head == "float" || head == "bool") {
-    return ParsePlain(head, absl::StripAsciiWhitespace(parts.second));
+    return ParsePlain(head, Tidy(parts.second));
   }
 
   std::error_code ignored;
   const bool exists = std::filesystem::exists(text, ignored);
-  if (auto shape = ParseIntegers(head)) {
+  absl::StatusOr<std::vector<int64_t>> shape = ParseShape(head);
+  if (shape.ok()) {
     if (!exists) return ParseRandomTensor(*std::move(shape), parts.second);
     return absl::InvalidArgumentError(
         absl::StrCat("That is both a shape and a path. Write ", text, ":float32 or ./", text, "."));
@@ -212,6 +196,11 @@ absl::StatusOr<InputSpec> Parse(const std::string& text) {
   if (exists) return TensorFiles{{text}};
   if (WithBatch(text, 1) != text) {
     return absl::InvalidArgumentError("Only `lowtide advise` takes a B. Write a number for it.");
+  }
+  if (head.find_first_of("0123456789([") == 0 && !absl::StrContains(head, '/') &&
+      !IsBatchFile(head)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("There is no such file, and as a shape, ", shape.status().message()));
   }
   return absl::InvalidArgumentError(
       "It is no shape, and there is no such file. Write a shape (32x3x224x224 or "
@@ -234,13 +223,12 @@ std::string WithBatch(const std::string& text, int64_t batch) {
     begin = std::min(end + 1, text.size());
     end = text.size();
   }
-  const std::string sizes = absl::AsciiStrToLower(text.substr(begin, end - begin));
-  // Stands for B: a number that is no longer one with a digit before or after it, as in "2B".
-  const std::string loner = absl::StrCat("+", std::numeric_limits<int64_t>::max());
-  if (!absl::StrContains(sizes, 'b') ||
-      !ParseIntegers(absl::StrReplaceAll(sizes, {{"b", loner}}))) {
-    return text;
+  const std::string sizes = Tidy(text.substr(begin, end - begin));
+  // Each size is a B alone, or has no letter: "2B" is no size, and "b.pt" is a file.
+  for (const absl::string_view size : absl::StrSplit(sizes, absl::ByAnyChar("x*,; ()[]"))) {
+    if (size != "b" && std::ranges::any_of(size, absl::ascii_isalpha)) return text;
   }
+  if (!absl::StrContains(sizes, 'b')) return text;
   return absl::StrCat(text.substr(0, begin),
                       absl::StrReplaceAll(sizes, {{"b", absl::StrCat(batch)}}), text.substr(end));
 }
