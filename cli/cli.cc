@@ -3,18 +3,20 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/command.h"
 #include "graph/files.h"
+#include "graph/numbers.h"
+#include "graph/signals.h"
+#include "graph/status.h"
 #include "graph/units.h"
 #include "models/errors.h"
 #include "report/text.h"
@@ -44,6 +46,14 @@ constexpr std::array kCommands = {
 
 enum ExitStatus : uint8_t { kDone = 0, kFailed = 1, kWrongUsage = 2, kOverBudget = 3 };
 
+// The number that was given for `flag`, or else the parser's kind of error.
+template <typename Number>
+Number AtLeast(int64_t least, const absl::StatusOr<Number>& number, const std::string& flag) {
+  if (!number.ok()) throw CLI::ValidationError(flag, std::string(number.status().message()));
+  if (*number >= least) return *number;
+  throw CLI::ValidationError(flag, absl::StrCat(*number, " is too low. Give ", least, " or more."));
+}
+
 class ParserFlags : public Flags {
  public:
   explicit ParserFlags(CLI::App& app) : app_(app) {}
@@ -68,9 +78,7 @@ class ParserFlags : public Flags {
   void Integer(const std::string& names, int64_t* target, int64_t least,
                const std::string& help) override {
     const auto read = [=](const std::string& text) {
-      if (absl::SimpleAtoi(text, target) && *target >= least) return;
-      throw CLI::ValidationError(
-          names, absl::StrCat("'", text, "' is not a whole number of ", least, " or more."));
+      *target = AtLeast(least, ParseInteger(text), names);
     };
     app_.add_option_function<std::string>(names, read, help)
         ->type_name("INT")
@@ -80,10 +88,7 @@ class ParserFlags : public Flags {
   void Number(const std::string& names, std::optional<double>* target,
               const std::string& help) override {
     const auto read = [=](const std::string& text) {
-      double& number = target->emplace();
-      if (absl::SimpleAtod(text, &number) && std::isfinite(number) && number >= 0) return;
-      throw CLI::ValidationError(
-          names, absl::StrCat("'", text, "' is not a number of 0 or more, such as 0.001."));
+      *target = AtLeast(0, ParseNumber(text), names);
     };
     app_.add_option_function<std::string>(names, read, help)->type_name("NUMBER");
   }
@@ -107,8 +112,9 @@ std::vector<std::string> Mend(const std::vector<std::string>& arguments) {
     // CLI11 reads `[32,3,224,224]` as four values.
     std::string& added = mended.emplace_back(argument);
     const size_t open = added.starts_with("--") ? added.find('=') + 1 : 0;
-    if (added.ends_with(']') && added[open] == '[' &&
-        added.find_first_not_of("0123456789, xBb", open + 1) == added.size() - 1) {
+    const std::string sizes = Tidy(added.substr(open, added.find(':', open) - open));
+    const auto wordy = [](char c) { return absl::ascii_isalpha(c) && c != 'x' && c != 'b'; };
+    if (added.ends_with(']') && added[open] == '[' && std::ranges::none_of(sizes, wordy)) {
       added[open] = '(';
       added.back() = ')';
     }
@@ -134,6 +140,14 @@ ExitStatus Finish(const absl::Status& status) {
 
 void Warn(const std::string& message) { Say("warning", message); }
 
+absl::StatusOr<std::optional<int64_t>> ParseHostLimitFlag(const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  LOWTIDE_ASSIGN_OR_RETURN(const int64_t bytes, ParseBytes(text));
+  if (bytes == 0 || bytes >= kKiB || !ParseNumber(text).ok()) return bytes;
+  return RefuseText(text, "has no unit, and as bytes it leaves --host-limit no room",
+                    absl::StrCat("Write ", bytes, "GiB or ", bytes, "MiB, or 0 to swap nothing."));
+}
+
 absl::Status CheckOutput(const std::string& output, const std::vector<std::string>& inputs) {
   if (output.empty()) return absl::OkStatus();
   for (const std::string& input : inputs) {
@@ -149,7 +163,10 @@ int Main(const std::vector<std::string>& arguments, const ModelOpener& open_pyth
   app.set_version_flag("--version", "lowtide " LOWTIDE_VERSION);
   app.require_subcommand(0, 1);
 
-  Context context = {.open_python_model = open_python_model};
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files is then an error like a full disk.
+  std::optional<SignalHold> hold;
+  Context context = {.open_python_model = open_python_model,
+                     .hold_signals = [&hold](const char* notice) { hold.emplace(notice); }};
   std::vector<std::pair<const CLI::App*, Work>> works;
   for (const Command& command : kCommands) {
     CLI::App* parser = app.add_subcommand(command.name, command.summary);

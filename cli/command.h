@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "cli/cli.h"
 
 namespace lowtide::core {
@@ -45,6 +46,8 @@ struct Context {
   // Every command takes --json: stdout then gets one JSON object and nothing else.
   bool json = false;
   ModelOpener open_python_model;
+  // Starts a SignalHold with this notice, which lasts until the work's error has been printed.
+  std::function<void(const char*)> hold_signals;
 };
 
 // Its error is printed, and becomes the exit status as graph/status.h says.
@@ -52,6 +55,9 @@ using Work = std::function<absl::Status(const Context&)>;
 
 // Prints a warning on stderr.
 void Warn(const std::string& message);
+
+// The value of --host-limit; nothing if it was not given.
+absl::StatusOr<std::optional<int64_t>> ParseHostLimitFlag(const std::string& text);
 
 // Fails, before the work starts, if `output` cannot be written or would replace one of `inputs`.
 // An empty `output` passes.

@@ -10,7 +10,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "graph/status.h"
-#include "graph/units.h"
 #include "models/errors.h"
 #include "report/progress.h"
 #include "runtime/device.h"
@@ -119,9 +118,7 @@ absl::StatusOr<ModelSetup> SetUp(const ModelFlags& flags, const Context& context
   LOWTIDE_ASSIGN_OR_RETURN(trainer.optimizer, ParseOptimizer(flags.optimizer));
   LOWTIDE_ASSIGN_OR_RETURN(trainer.autocast, ParseAutocast(flags.autocast));
 
-  if (!flags.host_limit.empty()) {
-    LOWTIDE_ASSIGN_OR_RETURN(setup.profile.host_limit_bytes, ParseBytes(flags.host_limit));
-  }
+  LOWTIDE_ASSIGN_OR_RETURN(setup.profile.host_limit_bytes, ParseHostLimitFlag(flags.host_limit));
   LOWTIDE_RETURN_IF_ERROR(CheckSwapDir(flags.swap_dir));
   setup.profile.swap_dir = flags.swap_dir;
 

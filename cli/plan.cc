@@ -58,9 +58,7 @@ absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const BudgetSpec budget, ParseBudget(flags.budget));
   PlanOptions options;
   LOWTIDE_ASSIGN_OR_RETURN(options.strategy, ParseName<Strategy>(flags.strategy));
-  if (!flags.host_limit.empty()) {
-    LOWTIDE_ASSIGN_OR_RETURN(options.host_limit_bytes, ParseBytes(flags.host_limit));
-  }
+  LOWTIDE_ASSIGN_OR_RETURN(options.host_limit_bytes, ParseHostLimitFlag(flags.host_limit));
   options.effort = flags.effort.value_or(options.effort);
   LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, {flags.profile}));
 

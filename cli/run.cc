@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "graph/signals.h"
 #include "graph/status.h"
 #include "models/errors.h"
 #include "report/progress.h"
@@ -47,6 +48,7 @@ absl::StatusOr<Run> RunSteps(Trainer& trainer, const RunOptions& options) {
   ProgressBar bar(options.label);
   for (int64_t step = 0; step < options.steps; ++step) {
     bar.Update(step, options.steps);
+    LOWTIDE_RETURN_IF_ERROR(SignalHold::Check());
     LOWTIDE_RETURN_IF_ERROR(trainer.LoadBatch(step));
     Synchronize(device);
     // For each step, so that the digests in between do not count.

@@ -29,7 +29,7 @@ struct Run {
   std::vector<std::vector<Digest>> digests;  // For each step, if asked for.
 };
 
-// Starts the trainer anew.
+// Starts the trainer anew. A signal that is being held stops it between two steps.
 absl::StatusOr<Run> RunSteps(Trainer& trainer, const RunOptions& options);
 
 // "the gradient of fc.weight in step 2"; nothing if the runs' digests are the same.

@@ -11,6 +11,7 @@
 #include "cli/json.h"
 #include "cli/model_flags.h"
 #include "cli/run.h"
+#include "cli/trained_file.h"
 #include "graph/format.h"
 #include "graph/names.h"
 #include "graph/status.h"
@@ -200,8 +201,10 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   std::erase(kept, flags.model.path);  // Trained weights may well be meant to replace the model.
   kept.push_back(flags.plan);
   LOWTIDE_RETURN_IF_ERROR(CheckOutput(flags.output, kept));
+  TrainedFile output(flags.output, flags.model.path);
   LOWTIDE_ASSIGN_OR_RETURN(ModelSetup setup, SetUp(flags.model, context));
   setup.trainer.steps = flags.steps;
+  output.Watch(setup.trainer);
   const c10::Device device = setup.trainer.device;
   LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
   if (flags.plan.empty() || flags.verify) trainer->Remember();
@@ -221,22 +224,28 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
                                   .swap_dir = setup.profile.swap_dir,
                                   .warn = Warn},
       .digest = flags.verify};
-  absl::StatusOr<Run> run = RunSteps(*trainer, options);
-  if (IsOutOfMemory(run.status())) {
-    return absl::InternalError(absl::StrCat(
-        "The device ran out of memory with a budget of ", FormatBytes(outcome.plan->budget_bytes),
-        ". Lower it, or use --budget auto.\n  cause: ", run.status().message()));
+  if (!flags.output.empty()) {
+    context.hold_signals(
+        "\nStopping after this step. Ctrl-\\ stops now, and may lose the weights.\n");
   }
-  LOWTIDE_ASSIGN_OR_RETURN(outcome.run, std::move(run));
+  absl::Status trained = Catching([&] {
+    LOWTIDE_ASSIGN_OR_RETURN(outcome.run, RunSteps(*trainer, options));
+    return absl::OkStatus();
+  });
+  if (IsOutOfMemory(trained)) {
+    trained = absl::InternalError(absl::StrCat(
+        "The device ran out of memory with a budget of ", FormatBytes(outcome.plan->budget_bytes),
+        ". Lower it, or use --budget auto.\n  cause: ", trained.message()));
+  }
+  if (!trained.ok()) return output.Rescue(*trainer, trained, flags.steps);
   // Now, as verifying starts from the first weights again, and may fail.
-  if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(trainer->Save(flags.output));
+  LOWTIDE_RETURN_IF_ERROR(output.Save(*trainer));
 
   const absl::Status verified =
       flags.verify ? Catching([&] { return Verify(*trainer, options, device, outcome); })
                    : absl::OkStatus();
-  if (outcome.difference && !flags.output.empty()) {
-    LOWTIDE_RETURN_IF_ERROR(trainer->Save(flags.output));  // The baseline's are the ones to trust.
-  }
+  // The baseline's weights are then the ones to trust.
+  if (outcome.difference) LOWTIDE_RETURN_IF_ERROR(output.Save(*trainer));
   if (context.json) {
     PrintJson(outcome);
   } else {
@@ -245,7 +254,7 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   }
   if (!verified.ok()) {
     return absl::InternalError(absl::StrCat(
-        "The training finished, but the run to compare it with failed, so it is not verified.",
+        "The training finished, but the run to compare it with did not, so it is not verified.",
         "\n  cause: ", verified.message()));
   }
   return Judge(outcome, device.is_cpu() || flags.model.deterministic);

@@ -1,6 +1,7 @@
 #include "graph/files.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,6 +12,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "graph/signals.h"
 #include "graph/status.h"
 #include "graph/units.h"
 
@@ -30,7 +32,8 @@ absl::Status Unwritable(const std::string& path, const std::string& reason) {
 }
 
 absl::Status WriteFailed(const std::string& path) {
-  return absl::UnavailableError(absl::StrCat("Writing ", path, " failed: ", LastError(), "."));
+  return absl::UnavailableError(absl::StrCat("Writing ", path, " failed: ", LastError(),
+                                             ". Make room for it, or write it elsewhere."));
 }
 
 // A pipe or a device, such as /dev/stdout: it can be written to but not replaced.
@@ -46,11 +49,19 @@ fs::path Resolved(const std::string& path) {
   return error ? fs::path(path) : resolved;
 }
 
-bool Flush(const fs::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return false;
-  const absl::Cleanup closer = [file] { close(file); };
-  return fsync(file) == 0 || errno == EINVAL;  // Some file systems have nothing to flush.
+// Writes to `file`, which is to become `path`, until the bytes are on the disk.
+absl::Status Fill(int file, const std::string& path,
+                  const std::function<absl::Status(const Sink&)>& produce) {
+  absl::Status written;
+  LOWTIDE_RETURN_IF_ERROR(produce([&](std::string_view bytes) {
+    while (written.ok() && !bytes.empty()) {
+      const ssize_t count = write(file, bytes.data(), bytes.size());
+      if (count >= 0) bytes.remove_prefix(static_cast<size_t>(count));
+      if (count < 0 && errno != EINTR) written = WriteFailed(path);
+    }
+  }));
+  // Pipes and some file systems have nothing to flush.
+  return !written.ok() || fsync(file) == 0 || errno == EINVAL ? written : WriteFailed(path);
 }
 
 }  // namespace
@@ -100,37 +111,48 @@ absl::Status CheckWritable(const std::string& path) {
 }
 
 absl::Status ReplaceFile(const std::string& path,
-                         const std::function<absl::Status(const std::string&)>& write) {
+                         const std::function<absl::Status(const Sink&)>& write) {
   LOWTIDE_RETURN_IF_ERROR(CheckWritable(path));
-  if (IsStream(path)) return write(path);
+  constexpr int kWriting = O_WRONLY | O_CLOEXEC;
+  int file = -1;
+  const absl::Cleanup closer = [&file] {
+    if (file >= 0) close(file);
+  };
+  if (IsStream(path)) {
+    file = open(path.c_str(), kWriting);
+    return file < 0 ? WriteFailed(path) : Fill(file, path, write);
+  }
 
   static std::atomic<int64_t> serial = 0;
   const fs::path target = Resolved(path);
   const fs::path temporary =
       target.parent_path() / absl::StrCat("lowtide-", getpid(), "-", serial++, ".part");
+  const SignalHold hold;
   const absl::Cleanup remover = [&temporary] { unlink(temporary.c_str()); };
-  LOWTIDE_RETURN_IF_ERROR(write(temporary.string()));
-  if (!Flush(temporary)) return WriteFailed(path);
-
-  std::error_code error;
-  if (const fs::file_status old = fs::status(target, error); !error) {
-    fs::permissions(temporary, old.permissions(), error);
+  // A file without a name is gone even after SIGKILL. Not every file system has them.
+  constexpr const char* kOpenFiles = "/proc/self/fd/";
+  if (access(kOpenFiles, X_OK) == 0) {
+    file = open(target.parent_path().c_str(), kWriting | O_TMPFILE, 0666);
   }
-  if (rename(temporary.c_str(), target.c_str()) != 0) return WriteFailed(path);
-  return absl::OkStatus();
+  const bool named = file < 0;
+  if (named) file = open(temporary.c_str(), kWriting | O_CREAT | O_TRUNC, 0666);
+  if (file < 0) return WriteFailed(path);
+  if (struct stat old = {}; stat(target.c_str(), &old) == 0) fchmod(file, old.st_mode & ALLPERMS);
+  LOWTIDE_RETURN_IF_ERROR(Fill(file, path, write));
+
+  if (!named) {
+    unlink(temporary.c_str());  // In containers, a process that was killed may have had this id.
+    if (linkat(AT_FDCWD, absl::StrCat(kOpenFiles, file).c_str(), AT_FDCWD, temporary.c_str(),
+               AT_SYMLINK_FOLLOW) != 0) {
+      return WriteFailed(path);
+    }
+  }
+  return rename(temporary.c_str(), target.c_str()) == 0 ? absl::OkStatus() : WriteFailed(path);
 }
 
 absl::Status WriteFile(const std::string& path, std::string_view contents) {
-  return ReplaceFile(path, [&](const std::string& temporary) {
-    const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (file < 0) return WriteFailed(path);
-    const absl::Cleanup closer = [file] { close(file); };
-    while (!contents.empty()) {
-      const ssize_t count = write(file, contents.data(), contents.size());
-      if (count < 0 && errno == EINTR) continue;
-      if (count < 0) return WriteFailed(path);
-      contents.remove_prefix(static_cast<size_t>(count));
-    }
+  return ReplaceFile(path, [&](const Sink& sink) {
+    sink(contents);
     return absl::OkStatus();
   });
 }

@@ -19,10 +19,14 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t max_bytes)
 // Says whether `path` could be written, so that a long job can fail before it starts.
 absl::Status CheckWritable(const std::string& path);
 
-// `path` ends up with all of the new contents or stays as it was. `write` is given a temporary
-// path beside it.
+// Takes the next bytes of a file. It never fails, as LibTorch's writers abort the process if one of
+// their last writes does: after an error it drops the rest, and ReplaceFile reports that error.
+using Sink = std::function<void(std::string_view)>;
+
+// `path` ends up with all that `write` gives to the sink, or stays as it was. Nothing is left
+// beside it, also if a signal comes.
 absl::Status ReplaceFile(const std::string& path,
-                         const std::function<absl::Status(const std::string&)>& write);
+                         const std::function<absl::Status(const Sink&)>& write);
 absl::Status WriteFile(const std::string& path, std::string_view contents);
 
 }  // namespace lowtide::core

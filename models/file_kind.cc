@@ -102,6 +102,18 @@ absl::StatusOr<FileKind> IdentifyArchive(const std::string& path) {
 
 }  // namespace
 
+std::unordered_map<std::string, std::string> ReadExtraFiles(const std::string& path) {
+  constexpr std::string_view kFolder = "extra/";
+  PyTorchStreamReader archive(path);
+  std::unordered_map<std::string, std::string> files;
+  for (const std::string& name : archive.getAllRecords()) {
+    if (name.starts_with(kFolder) && !name.ends_with('/')) {
+      files[name.substr(kFolder.size())] = Record(archive, name);
+    }
+  }
+  return files;
+}
+
 absl::Status Damaged(const std::string& path) {
   return absl::InvalidArgumentError(
       absl::StrCat(path, " is truncated or damaged. Copy or save it again."));

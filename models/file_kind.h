@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <unordered_map>
 
 #include "absl/status/statusor.h"
 
@@ -24,6 +25,9 @@ enum class FileKind : uint8_t {
 
 // Fails if the file is missing, damaged, or past the limits in docs/command.md.
 absl::StatusOr<FileKind> IdentifyFile(const std::string& path);
+
+// What a TorchScript file was saved with as `_extra_files`, by name. Throws if it is damaged.
+std::unordered_map<std::string, std::string> ReadExtraFiles(const std::string& path);
 
 // The error for a file that is not whole.
 absl::Status Damaged(const std::string& path);

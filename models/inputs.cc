@@ -1,7 +1,6 @@
 #include "models/inputs.h"
 
 #include <ATen/ops/empty.h>
-#include <torch/csrc/jit/serialization/pickle.h>
 
 #include <algorithm>
 #include <array>
@@ -18,8 +17,8 @@
 #include "absl/strings/str_split.h"
 #include "graph/status.h"
 #include "graph/units.h"
-#include "models/errors.h"
 #include "models/file_kind.h"
+#include "models/saved_tensors.h"
 #include "models/values.h"
 #include "runtime/device.h"
 
@@ -126,27 +125,8 @@ absl::StatusOr<IValue> ReadNumpy(const std::string& path, NumpyHeader header) {
   return tensor.permute(order).contiguous();
 }
 
-absl::StatusOr<IValue> ReadPickle(const std::string& path, int64_t file_bytes) {
-  std::vector<char> bytes(static_cast<size_t>(file_bytes));
-  std::ifstream(path, std::ios::binary).read(bytes.data(), file_bytes);
-  try {
-    IValue value = torch::jit::pickle_load(bytes);
-    if (!TensorsIn(value).empty()) return value;
-    return absl::InvalidArgumentError(absl::StrCat(path, " holds no tensor. Save one in it."));
-  } catch (const std::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "Cannot read tensors from ", path,
-        ". Save CPU tensors in it, alone or in a plain tuple, list or dict. PyTorch says: ",
-        Reason(error)));
-  }
-}
-
-struct BatchFile {
-  int64_t bytes = 0;
-  std::optional<NumpyHeader> numpy;  // Or else it is from torch.save.
-};
-
-absl::StatusOr<BatchFile> Inspect(const std::string& path) {
+// Gives no header for a file from torch.save.
+absl::StatusOr<std::optional<NumpyHeader>> Inspect(const std::string& path) {
   LOWTIDE_ASSIGN_OR_RETURN(const FileKind kind, IdentifyFile(path));
   if (kind != FileKind::kNumpy && kind != FileKind::kTensors) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -159,18 +139,18 @@ absl::StatusOr<BatchFile> Inspect(const std::string& path) {
                                                    FormatBytes(kMaxBatchFileBytes),
                                                    ". Split it into a folder of batches."));
   }
-  if (kind == FileKind::kTensors) return BatchFile{bytes, std::nullopt};
-  LOWTIDE_ASSIGN_OR_RETURN(NumpyHeader header, ReadNumpyHeader(path, bytes));
-  return BatchFile{bytes, std::move(header)};
+  if (kind == FileKind::kTensors) return std::nullopt;
+  return ReadNumpyHeader(path, bytes);
 }
 
 absl::StatusOr<IValue> Read(const std::string& path, c10::Device device) {
-  LOWTIDE_ASSIGN_OR_RETURN(const BatchFile file, Inspect(path));
-  LOWTIDE_ASSIGN_OR_RETURN(
-      const IValue value, file.numpy ? ReadNumpy(path, *file.numpy) : ReadPickle(path, file.bytes));
+  LOWTIDE_ASSIGN_OR_RETURN(const std::optional<NumpyHeader> numpy, Inspect(path));
+  LOWTIDE_ASSIGN_OR_RETURN(const IValue value,
+                           numpy ? ReadNumpy(path, *numpy) : ReadSavedTensors(path));
   return MapTensors(value, [device](const at::Tensor& tensor) {
     // A saved slice brings the whole of its storage, which should not count against the budget.
-    const bool slice = tensor.has_storage() && tensor.storage().nbytes() > tensor.nbytes();
+    const bool slice =
+        tensor.has_storage() && !tensor.is_nested() && tensor.storage().nbytes() > tensor.nbytes();
     return tensor.detach().to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/slice);
   });
 }

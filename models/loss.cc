@@ -39,7 +39,7 @@ at::Tensor Pull(const at::Tensor& output) {
   return rows.matmul(direction).to(at::kFloat).sub(1).square().log1p().mean();
 }
 
-at::Tensor OfOutputAlone(const IValue& output, const std::vector<IValue>& /*targets*/) {
+at::Tensor OfOutputAlone(const IValue& output, const std::function<void()>& on_stand_in) {
   std::vector<at::Tensor> tensors = TensorsIn(output);
   if (output.isGenericDict()) {
     for (const auto& entry : output.toGenericDict()) {
@@ -53,6 +53,7 @@ at::Tensor OfOutputAlone(const IValue& output, const std::vector<IValue>& /*targ
                 [](const at::Tensor& each) { return !each.requires_grad() || each.numel() == 0; });
   if (tensors.size() == 1 && tensors[0].dim() == 0 && !tensors[0].is_complex()) return tensors[0];
 
+  if (!tensors.empty()) on_stand_in();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   at::Tensor loss;
   for (const at::Tensor& tensor : tensors) {
@@ -110,8 +111,14 @@ absl::StatusOr<Loss> FromFile(const std::string& path, c10::Device device) {
 
 }  // namespace
 
-absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device) {
-  if (name.empty() && !has_target) return OfOutputAlone;
+absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device,
+                              std::function<void()> on_stand_in) {
+  if (name.empty() && !has_target) {
+    return [on_stand_in = std::move(on_stand_in)](const IValue& output,
+                                                  const std::vector<IValue>& /*targets*/) {
+      return OfOutputAlone(output, on_stand_in);
+    };
+  }
   const std::string word = absl::StrReplaceAll(absl::AsciiStrToLower(name), {{"_", "-"}});
   if (word.empty() || word == "cross-entropy" || word == "mse" || word == "bce") {
     if (!has_target) {

@@ -20,8 +20,10 @@ using Loss =
     std::function<at::Tensor(const c10::IValue& output, const std::vector<c10::IValue>& targets)>;
 
 // `name` is "cross-entropy", "mse", "bce" or a TorchScript file. If it is empty, a target's type
-// chooses between the first two; without one, the output alone makes the loss.
-absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device);
+// chooses between the first two; without one, the output alone makes the loss. If that output is
+// no loss itself, a stand-in is used, and `on_stand_in` is called first.
+absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device,
+                              std::function<void()> on_stand_in);
 
 }  // namespace lowtide::core
 

@@ -13,8 +13,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "graph/files.h"
 #include "models/listing.h"
 #include "models/opener.h"
+#include "models/values.h"
 #include "profiler/subject.h"
 
 namespace lowtide::core {
@@ -39,8 +41,8 @@ class Model {
   // The parameters and buffers as they are now, in a fixed order.
   virtual std::vector<NamedTensor> Tensors() const = 0;
 
-  // Writes the model with its present weights.
-  virtual absl::Status Save(const std::string& path) const = 0;
+  // Writes the model with its present weights, and the extra files that it came with.
+  virtual absl::Status Save(const Sink& sink) const = 0;
 
   // Turns the user's inputs into arguments for Forward, or says why they do not fit the signature.
   virtual absl::StatusOr<std::vector<c10::IValue>> Bind(std::vector<c10::IValue> inputs) const {
@@ -58,9 +60,9 @@ class Model {
   // Cuts state that is kept between calls from the autograd graph of the step that just ended.
   virtual void DetachState() {}
 
-  // Returns a function that puts the model back as it is now, any number of times. What it keeps is
-  // outside PyTorch's allocators. By default it covers the contents of Tensors().
-  virtual std::function<void()> Snapshot();
+  // Returns a function that puts the model back as it is now, any number of times, but for the
+  // contents of the tensors that `skip` names. See Preserve.
+  virtual std::function<void()> Snapshot(const TensorTest& skip) = 0;
 
   // The model's IR. Given `arguments` from Bind, it also runs and measures each node.
   virtual absl::StatusOr<Listing> List(const std::vector<c10::IValue>* /*arguments*/) {

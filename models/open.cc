@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/print_handler.h>
+#include <torch/csrc/jit/serialization/export.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <filesystem>
@@ -61,7 +62,8 @@ class TorchScriptModel : public Model {
         schema_(method.getSchema()),
         graph_(std::move(graph)),
         code_(graph_, method.name()),
-        source_(std::move(source)) {}
+        source_(std::move(source)),
+        extra_files_(ReadExtraFiles(source_.path)) {}
 
   std::string Signature() const override { return SignatureText(schema_); }
 
@@ -102,11 +104,15 @@ class TorchScriptModel : public Model {
     return tensors;
   }
 
-  absl::Status Save(const std::string& path) const override {
+  absl::Status Save(const Sink& sink) const override {
     jit::Module module = module_;
     if (switched_to_training_) module.eval();
     absl::Status status = Catching([&] {
-      module.save(path);
+      const auto write = [&](const void* bytes, size_t count) {
+        sink({static_cast<const char*>(bytes), count});
+        return count;
+      };
+      jit::ExportModule(module, write, extra_files_);
       return absl::OkStatus();
     });
     if (switched_to_training_) module.train();
@@ -144,7 +150,9 @@ class TorchScriptModel : public Model {
     });
   }
 
-  std::function<void()> Snapshot() override { return Preserve(module_._ivalue()); }
+  std::function<void()> Snapshot(const TensorTest& skip) override {
+    return Preserve(module_._ivalue(), skip);
+  }
 
   absl::StatusOr<Listing> List(const std::vector<IValue>* arguments) override {
     if (arguments == nullptr) return ListNodes(*graph_);
@@ -188,6 +196,7 @@ class TorchScriptModel : public Model {
   std::shared_ptr<jit::Graph> graph_;
   jit::Code code_;
   ModelSource source_;
+  jit::ExtraFilesMap extra_files_;
   bool switched_to_training_ = false;
 };
 

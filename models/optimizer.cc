@@ -1,5 +1,6 @@
 #include "models/optimizer.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_foreach_add.h>
@@ -37,6 +38,23 @@ at::Tensor LaidOutLike(const at::Tensor& tensor, const at::Tensor& state) {
   return tensor;
 }
 
+// Throws for what the kernels would refuse only on coming to this parameter.
+void CheckUpdate(OptimizerKind kind, const NamedTensor& parameter) {
+  const at::Tensor weight(parameter.tensor);
+  if (!weight.grad().defined()) return;
+  const auto refuse = [&](const char* fault) {
+    throw StatusError(absl::InvalidArgumentError(
+        absl::StrCat("The optimizer cannot update ", parameter.name, ": ", fault)));
+  };
+  if (kind == OptimizerKind::kAdamW && weight.grad().layout() != at::kStrided) {
+    refuse("AdamW cannot use its sparse gradient. Use --optimizer sgd.");
+  }
+  if (c10::isFloat8Type(weight.scalar_type())) refuse("it has 8 bits. Keep it in 16 or more.");
+  if (weight.layout() == at::kStrided && at::has_internal_overlap(weight) == at::MemOverlap::Yes) {
+    refuse("its elements share memory, as after expand(). Clone it in the model.");
+  }
+}
+
 }  // namespace
 
 Optimizer::Optimizer(OptimizerKind kind, double learning_rate, std::vector<NamedTensor> parameters)
@@ -52,8 +70,10 @@ Optimizer::Optimizer(OptimizerKind kind, double learning_rate, std::vector<Named
 
 void Optimizer::Step() {
   const at::NoGradGuard no_grad;
+  for (const NamedTensor& parameter : parameters_) CheckUpdate(kind_, parameter);
   if (kind_ == OptimizerKind::kSgd) StepSgd();
   if (kind_ == OptimizerKind::kAdamW) StepAdamW();
+  torn_ = false;
 }
 
 void Optimizer::StepSgd() {
@@ -66,6 +86,7 @@ void Optimizer::StepSgd() {
     weights.push_back(weight);
     gradients.push_back(weight.grad());
   }
+  torn_ = true;
   for (const auto& [dtype, group] : groups) {
     at::_foreach_add_(group.first, group.second, -learning_rate_);
   }
@@ -79,11 +100,6 @@ void Optimizer::StepAdamW() {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const at::Tensor gradient = at::Tensor(parameters_[i].tensor).grad();
     if (!gradient.defined()) continue;
-    if (gradient.layout() != at::kStrided) {
-      throw StatusError(
-          absl::InvalidArgumentError(absl::StrCat("AdamW cannot use the sparse gradient of ",
-                                                  parameters_[i].name, ". Use --optimizer sgd.")));
-    }
     const at::Tensor average(moments_[i].average);
     Group& group = groups[average.scalar_type()];
     group.originals.push_back(Real(parameters_[i].tensor));
@@ -93,6 +109,7 @@ void Optimizer::StepAdamW() {
     group.average_squares.emplace_back(moments_[i].average_square);
     group.steps.emplace_back(moments_[i].step);
   }
+  torn_ = true;
   for (const auto& [dtype, group] : groups) {
     at::_foreach_add_(group.steps, 1);
     at::_fused_adamw_(group.weights, group.gradients, group.averages, group.average_squares,
@@ -105,6 +122,7 @@ void Optimizer::StepAdamW() {
 }
 
 void Optimizer::Reset() {
+  torn_ = false;
   for (const NamedTensor& state : State()) at::Tensor(state.tensor).zero_();
 }
 

@@ -18,8 +18,12 @@ class Optimizer {
   // Allocates all state now, so that the first step is like every other.
   Optimizer(OptimizerKind kind, double learning_rate, std::vector<NamedTensor> parameters);
 
-  // Leaves parameters without a gradient alone.
+  // Leaves parameters without a gradient alone. What can be checked or allocated is, before any
+  // weight is written.
   void Step();
+
+  // Whether a Step failed after it had begun to write.
+  bool torn() const { return torn_; }
 
   void Reset();
 
@@ -39,6 +43,7 @@ class Optimizer {
   double learning_rate_;
   std::vector<NamedTensor> parameters_;
   std::vector<Moments> moments_;  // For AdamW, one for each parameter.
+  bool torn_ = false;
 };
 
 }  // namespace lowtide::core

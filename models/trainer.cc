@@ -17,6 +17,7 @@
 #include "models/inputs.h"
 #include "models/loss.h"
 #include "models/open.h"
+#include "models/undo.h"
 #include "models/values.h"
 
 namespace lowtide::core {
@@ -70,6 +71,12 @@ std::vector<NamedTensor> Trainable(const Model& model) {
   return tensors;
 }
 
+// A range of one value, such as a mask of ones, is not random.
+bool IsRandom(const InputSpec& spec) {
+  const auto* tensor = std::get_if<RandomTensor>(&spec);
+  return tensor != nullptr && (!tensor->range || tensor->range->low != tensor->range->high);
+}
+
 absl::Status CannotDifferentiate(const std::string& reason) {
   return absl::InvalidArgumentError(
       absl::StrCat("PyTorch cannot differentiate this model, so it cannot be trained. Analyse it ",
@@ -86,7 +93,9 @@ class Loop : public Trainer {
         batch_sizes_(std::move(batch_sizes)),
         parameters_(Trainable(*model_)),
         optimizer_(options_.forward_only ? OptimizerKind::kNone : options_.optimizer,
-                   options_.learning_rate, parameters_) {}
+                   options_.learning_rate, parameters_) {
+    if (options_.rewinds) undo_.emplace(*model_);
+  }
 
   Subject subject() const override {
     return {.name = std::filesystem::path(options_.path).filename().string(),
@@ -104,12 +113,14 @@ class Loop : public Trainer {
     return model_->List(&arguments_);
   }
 
-  void Remember() override { restore_ = model_->Snapshot(); }
+  void Remember() override { restore_ = model_->Snapshot(nullptr); }
 
   absl::Status Start() override {
     ClearGradients();
     if (restore_) restore_();
     optimizer_.Reset();
+    steps_ = 0;
+    in_step_ = false;
     batch_ = std::nullopt;
     LOWTIDE_RETURN_IF_ERROR(LoadBatch(0));
     Seed(options_.device, options_.seed);
@@ -126,6 +137,8 @@ class Loop : public Trainer {
   }
 
   absl::Status LoadBatch(int64_t index) override {
+    // Here, as a step is timed and followed. Before the first there is nothing to lose.
+    if (undo_) undo_->Mark(/*copy=*/steps_ > 0);
     index %= std::ssize(batch_sizes_);
     if (batch_ == index) return absl::OkStatus();
     arguments_.clear();
@@ -151,6 +164,7 @@ class Loop : public Trainer {
   }
 
   void Step() override {
+    in_step_ = true;
     ClearGradients();
     const at::AutoGradMode gradients(!options_.forward_only);
     at::Tensor loss;
@@ -166,11 +180,25 @@ class Loop : public Trainer {
       loss.reset();
     }
     model_->DetachState();
+    if (undo_) undo_->NoteWrites();
     if (!options_.forward_only && options_.optimizer != OptimizerKind::kNone) {
       MarkPhase(Phase::kOptimizer);
       optimizer_.Step();
     }
     batch_has_run_ = true;
+    in_step_ = false;
+    ++steps_;
+  }
+
+  absl::StatusOr<int64_t> Rewind() override {
+    ClearGradients();  // The step may have failed for lack of room.
+    if (!in_step_ || steps_ == 0) return steps_;
+    if (!undo_ || optimizer_.torn()) {
+      return absl::DataLossError("The step failed with only some of the weights updated.");
+    }
+    LOWTIDE_RETURN_IF_ERROR(undo_->Apply());
+    in_step_ = false;
+    return steps_;
   }
 
   double LastLoss() const override { return last_loss_.item<double>(); }
@@ -202,7 +230,7 @@ class Loop : public Trainer {
   }
 
   absl::Status Save(const std::string& path) const override {
-    return ReplaceFile(path, [this](const std::string& part) { return model_->Save(part); });
+    return ReplaceFile(path, [this](const Sink& sink) { return model_->Save(sink); });
   }
 
  private:
@@ -290,6 +318,9 @@ class Loop : public Trainer {
   std::vector<NamedTensor> parameters_;  // Those that are trained.
   Optimizer optimizer_;
   std::function<void()> restore_;
+  std::optional<Undo> undo_;
+  int64_t steps_ = 0;  // Whole ones, since Start.
+  bool in_step_ = false;
 
   std::optional<int64_t> batch_;
   bool batch_has_run_ = false;
@@ -308,8 +339,17 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(TrainerOptions options)
     at::globalContext().setDeterministicFillUninitializedMemory(false);
   }
   LOWTIDE_ASSIGN_OR_RETURN(auto batch_sizes, BatchSizes(options));
-  LOWTIDE_ASSIGN_OR_RETURN(Loss loss,
-                           MakeLoss(options.loss, options.target.has_value(), options.device));
+  const auto tell = [listener = options.on_stand_in](const char* what) {
+    return listener ? listener(what) : absl::OkStatus();
+  };
+  if (std::ranges::any_of(options.inputs, IsRandom)) LOWTIDE_RETURN_IF_ERROR(tell("random inputs"));
+  if (options.target && IsRandom(*options.target)) LOWTIDE_RETURN_IF_ERROR(tell("a random target"));
+  const auto on_stand_in = [tell] {
+    if (absl::Status status = tell("the stand-in loss"); !status.ok())
+      throw StatusError(std::move(status));
+  };
+  LOWTIDE_ASSIGN_OR_RETURN(
+      Loss loss, MakeLoss(options.loss, options.target.has_value(), options.device, on_stand_in));
   // A model that Python builds draws its weights now.
   Seed(options.device, options.seed);
   LOWTIDE_ASSIGN_OR_RETURN(

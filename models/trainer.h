@@ -38,6 +38,10 @@ struct TrainerOptions {
   bool deterministic = false;  // Holds for the rest of the process.
   bool forward_only = false;   // A step is one forward pass without gradients.
   std::function<void(const std::string&)> warn;
+  // Is told of what stands in for real training, such as "random inputs", before it changes any
+  // weight. Its error is that of Create or Step.
+  std::function<absl::Status(const std::string&)> on_stand_in;
+  bool rewinds = false;  // Whether LoadBatch keeps what Rewind needs.
 };
 
 // Stands for the bits of one result of a step.
@@ -78,6 +82,10 @@ class Trainer {
 
   // Clears the gradients, then runs forward, the loss, backward and the optimizer.
   virtual void Step() = 0;
+
+  // Undoes what a Step that failed has changed in the model, and gives the number of whole steps
+  // since Start. With none, the model is of no use. Needs a LoadBatch before each Step.
+  virtual absl::StatusOr<int64_t> Rewind() = 0;
 
   // Of the last step.
   virtual double LastLoss() const = 0;

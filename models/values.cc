@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "models/input_spec.h"
-#include "models/model.h"
+#include "models/sparse.h"
 
 namespace lowtide::core {
 namespace {
@@ -86,11 +86,22 @@ std::optional<IValue> Map(const IValue& value,
   return any ? std::optional(Builder(value)(std::move(parts))) : std::nullopt;
 }
 
+IValue MapLeaves(const IValue& value, const std::function<IValue(const IValue&)>& change,
+                 int depth) {
+  if (!value.isTuple() && !value.isList() && !value.isGenericDict()) return change(value);
+  std::vector<IValue> parts = Parts(value, depth);
+  for (IValue& part : parts) part = MapLeaves(part, change, depth + 1);
+  // A tuple's type lists those of its parts.
+  return value.isTuple() ? c10::ivalue::Tuple::create(std::move(parts))
+                         : Builder(value)(std::move(parts));
+}
+
 std::string Describe(const IValue& value, int depth) {
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
     std::string text = tensor.is_nested() ? "nested" : absl::StrJoin(tensor.sizes(), "x");
     if (text.empty()) text = "()";
+    if (tensor.layout() != at::kStrided) absl::StrAppend(&text, ":", c10::str(tensor.layout()));
     if (tensor.scalar_type() == at::kFloat) return text;
     return absl::StrCat(text, ":", DtypeName(tensor.scalar_type()));
   }
@@ -121,14 +132,15 @@ at::Tensor Extent(const at::Tensor& tensor) {
 }
 
 Restore PreserveTensor(const at::Tensor& tensor) {
-  // Training changes neither of these kinds, and they cannot be copied back.
-  if (!tensor.defined() || tensor.is_quantized() || tensor.is_mkldnn()) {
+  // Training changes none of these kinds, and they cannot be copied back.
+  if (!tensor.defined() || tensor.is_quantized() || tensor.is_mkldnn() || tensor.is_nested()) {
     return [tensor] { return tensor; };
   }
   if (tensor.layout() != at::kStrided) {
-    return [tensor, copy = tensor.detach().clone()] {
+    return [tensor, parts = Preserve(IValue(SparseParts(tensor)), nullptr),
+            sizes = tensor.sizes().vec(), coalesced = tensor.is_sparse() && tensor.is_coalesced()] {
       const at::NoGradGuard no_grad;
-      return tensor.copy_(copy);
+      return tensor.copy_(MakeSparse(tensor.layout(), parts().toTensorVector(), sizes, coalesced));
     };
   }
   const at::Tensor extent = Extent(tensor);
@@ -149,10 +161,15 @@ Restore PreserveTensor(const at::Tensor& tensor) {
   };
 }
 
-Restore Preserve(const IValue& value, int depth) {
-  if (value.isTensor()) return PreserveTensor(value.toTensor());
+Restore Preserve(const IValue& value, const TensorTest& skip, int depth) {
+  if (value.isTensor()) {
+    if (skip && skip(value.toTensor())) return [value] { return value; };
+    return PreserveTensor(value.toTensor());
+  }
   std::vector<Restore> restores;
-  for (const IValue& part : Parts(value, depth)) restores.push_back(Preserve(part, depth + 1));
+  for (const IValue& part : Parts(value, depth)) {
+    restores.push_back(Preserve(part, skip, depth + 1));
+  }
   return [build = Builder(value), restores = std::move(restores)] {
     std::vector<IValue> parts;
     parts.reserve(restores.size());
@@ -179,6 +196,10 @@ IValue MapTensors(const IValue& value, const std::function<at::Tensor(const at::
   return Map(value, change, 0).value_or(value);
 }
 
+IValue MapLeaves(const IValue& value, const std::function<IValue(const IValue&)>& change) {
+  return MapLeaves(value, change, 0);
+}
+
 std::vector<at::Tensor> TensorsIn(const IValue& value) {
   std::vector<at::Tensor> tensors;
   MapTensors(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
@@ -187,7 +208,9 @@ std::vector<at::Tensor> TensorsIn(const IValue& value) {
 
 std::string Describe(const IValue& value) { return Describe(value, 0); }
 
-std::function<IValue()> Preserve(const IValue& value) { return Preserve(value, 0); }
+std::function<IValue()> Preserve(const IValue& value, const TensorTest& skip) {
+  return Preserve(value, skip, 0);
+}
 
 // A dot product with fixed, random, odd keys, modulo 2^64. A change to one word always shows, and
 // any other is missed with a chance below 2^-32.
@@ -217,12 +240,6 @@ std::vector<uint64_t> HashTensors(const std::vector<at::Tensor>& tensors) {
     hashes.push_back(static_cast<uint64_t>(hash.item<int64_t>()));
   }
   return hashes;
-}
-
-std::function<void()> Model::Snapshot() {
-  std::vector<at::Tensor> tensors;
-  for (const NamedTensor& named : Tensors()) tensors.emplace_back(named.tensor);
-  return Preserve(tensors);
 }
 
 }  // namespace lowtide::core

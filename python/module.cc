@@ -130,8 +130,22 @@ class PythonModel final : public Model {
     return std::vector<std::string>();
   }
 
-  absl::Status Save(const std::string& path) const override {
-    return Guarded([&] { model_->attr("save")(path); });
+  absl::Status Save(const Sink& sink) const override {
+    const auto write = [&](const py::buffer& bytes) {
+      const py::buffer_info view = bytes.request();
+      sink({static_cast<const char*>(view.ptr), static_cast<size_t>(view.size * view.itemsize)});
+    };
+    return Guarded([&] { model_->attr("save")(py::cpp_function(write)); });
+  }
+
+  std::function<void()> Snapshot(const TensorTest& skip) override {
+    const py::gil_scoped_acquire gil;
+    auto [tensors, put_back] =
+        model_->attr("snapshot")().cast<std::pair<std::vector<at::Tensor>, py::object>>();
+    return [restore = Preserve(tensors, skip), put_back = Share(std::move(put_back))] {
+      const py::gil_scoped_acquire restoring;
+      (*put_back)(restore().toTensorVector());
+    };
   }
 
   Location Locate() const override {

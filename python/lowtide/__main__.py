@@ -10,7 +10,8 @@ from ._models import PythonModel
 
 def main() -> int:
     # Python would act on Ctrl-C only when it next runs, which may be never.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not spoil --json.
         return _core.run_command(sys.argv[1:], PythonModel)
 

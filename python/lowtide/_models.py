@@ -1,11 +1,13 @@
 """The models that only Python can open for the command: `.pt2` files and `file.py:function`."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
+import io
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +35,27 @@ def _split(inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     return (inputs[:-1], inputs[-1]) if inputs and isinstance(inputs[-1], dict) else (inputs, {})
 
 
+class _Sink(io.BytesIO):
+    """Passes bytes on. torch.export.save wants a file that can seek, but writes in order."""
+
+    def __init__(self, write: Callable[[memoryview], None]) -> None:
+        super().__init__()
+        self._write = write
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        self._write(view)
+        return view.nbytes
+
+
 class PythonModel:
     """Raises ValueError for what is the user's to mend."""
 
     def __init__(self, path: str, method: str, device: str) -> None:
         self._program: torch.export.ExportedProgram | None = None
         if path.lower().endswith(".pt2"):
-            self._program = move_to_device_pass(_load_program(path), device)
+            program, self._extra_files = _load_program(path)
+            self._program = move_to_device_pass(program, device)
             self._module: nn.Module = self._program.module()
         else:
             self._module = _build_module(path).to(device)
@@ -77,13 +93,42 @@ class PythonModel:
         if self._program is None:  # An exported program's mode is fixed.
             self._module.train()
 
-    def save(self, path: str) -> None:
-        with Path(path).open("wb") as file:
-            if self._program is None:
-                torch.save(self._module.state_dict(), file)
-            else:
-                self._program.state_dict.update(self._module.state_dict(keep_vars=True))
-                torch.export.save(self._program, file)
+    def snapshot(self) -> tuple[list[torch.Tensor], Callable[[list[torch.Tensor]], None]]:
+        """The model's tensors, and a function that takes them back once they are restored.
+
+        A step may assign a new tensor to a buffer, so that writing to the old one is not enough.
+        """
+        tensors = [tensor for _, _, tensor in self.tensors()]
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        modules = list(self._module.modules())
+        # A number for a tensor, which must not be kept alive once the model lets go of it.
+        buffers = [
+            {name: places.get(id(buffer), buffer) for name, buffer in module._buffers.items()}
+            for module in modules
+        ]
+        extra_states = [
+            (module, copy.deepcopy(module.get_extra_state()))
+            for module in modules
+            if type(module).set_extra_state is not nn.Module.set_extra_state
+        ]
+
+        def put_back(restored: list[torch.Tensor]) -> None:
+            for module, kept in zip(modules, buffers, strict=True):
+                for name in module._buffers.keys() - kept.keys():
+                    delattr(module, name)
+                for name, place in kept.items():
+                    module._buffers[name] = restored[place] if isinstance(place, int) else place
+            for module, state in extra_states:
+                module.set_extra_state(copy.deepcopy(state))
+
+        return tensors, put_back
+
+    def save(self, write: Callable[[memoryview], None]) -> None:
+        if self._program is None:
+            torch.save(self._module.state_dict(), _Sink(write))
+        else:
+            self._program.state_dict.update(self._module.state_dict(keep_vars=True))
+            torch.export.save(self._program, _Sink(write), extra_files=self._extra_files)
 
 
 @contextlib.contextmanager
@@ -99,10 +144,14 @@ def _require_file(path: str) -> None:
         raise ValueError(f"There is no file {path}. Check the path.")
 
 
-def _load_program(path: str) -> torch.export.ExportedProgram:
+def _load_program(path: str) -> tuple[torch.export.ExportedProgram, dict[str, Any]]:
+    """The program and its extra files."""
     _require_file(path)
+    extra_files = {"": ""}  # torch fills in all of them, but only if the dict is not empty.
     with _blaming(f"Cannot read {path}; write it again with torch.export.save"):
-        return torch.export.load(path)
+        program = torch.export.load(path, extra_files=extra_files)
+    del extra_files[""]
+    return program, extra_files
 
 
 def _build_module(source: str) -> nn.Module:

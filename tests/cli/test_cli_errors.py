@@ -229,6 +229,7 @@ def test_a_budget_that_cannot_be_met_names_the_lowest_peak_and_writes_nothing(
         (["--budget", "50%", "--strategy", "magic"], "recompute"),
         (["--budget", "50%", "--steps", "0"], "1 or more"),
         (["--budget", "50%", "--lr", "nan"], "--lr"),
+        (["--budget", "50%", "--host-limit", "16"], "16GiB"),
         (["--budget", "50%", "--optimizer", "lion"], "adamw"),
         (["--budget", "50%", "--autocast", "fp16"], "scaler"),
         (["--budget", "50%", "--loss", "mse"], "--target"),

@@ -36,6 +36,13 @@ class Show(nn.Module):
         return ids
 
     @torch.jit.export
+    def layouts(self, batch: list[Tensor]):
+        dense = [x.to_padded_tensor(0.0) if x.is_nested else x.to_dense() for x in batch]
+        values: list[list[float]] = torch.stack(dense).flatten(1).double().tolist()
+        print([x.layout for x in batch], values)
+        return dense[0]
+
+    @torch.jit.export
     def table(self, batch: dict[str, Tensor]):
         print(batch["ids"].shape, len(batch))
         return batch["ids"]
@@ -52,12 +59,16 @@ def seen(lowtide, save):
     return seen
 
 
-@pytest.mark.parametrize(
-    "spec",
-    ["2x3x4", "2,3,4", "[2,3,4]", "(2, 3, 4,)", "2X3X4", "2\u00d73\u00d74", " 2 * 3 * 4:F32"],
-)
-def test_shapes_as_people_write_them(seen, spec):
-    assert seen(spec).startswith("[2, 3, 4] [12, 4, 1] 6 ")
+def test_shapes_as_people_write_them(seen):
+    specs = ["2x3x4", "2,3,4", "[2,3,4]", "(2, 3, 4,)", "2X3X4", " 2 * 3 * 4:F32", "[2;3;4]"]
+    assert seen("1", "none", *specs, method="nested") == f"[1] [0] {[[2, 3, 4]] * len(specs)}"
+
+
+def test_a_mark_for_thousands_is_no_separator(seen):
+    specs = ["1,024x2", "[1_024,2]", "(1,024, 2)", "1 024 \u00d7 2"]
+    assert seen("1", "none", *specs, method="nested") == f"[1] [0] {[[1024, 2]] * len(specs)}"
+    specs = ["int:16,000", "float:1", "bool:no", "str:a", "int:1,024x2", "none"]
+    assert seen(*specs, method="plain") == "16000 1. False a [1024, 2] True 9"
 
 
 @pytest.mark.parametrize(
@@ -65,6 +76,7 @@ def test_shapes_as_people_write_them(seen, spec):
     [
         ("999:int64:5..8", "[999] [1] 4 5. 7."),
         ("999:-2..2:torch.int32", "[999] [1] 3 -2. 1."),
+        ("999:int64:1,000..1,003", "[999] [1] 4 1000. 1002."),
         ("999:bool", "[999] [1] 11 0. 1."),
         ("2x2:long:1..1", "[2, 2] [2, 1] 4 1. 1."),
         ("():bf16:0.5..0.5", "[] [] 15 0.5 0.5"),
@@ -112,6 +124,18 @@ def test_a_files_tensor_arrives_unchanged(seen, tensors, tmp_path, form):
     assert seen(path, method="content") == "[2, 3] [6., 7., 8., 9., 10., 11.]"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_layout_arrives_as_it_was_saved(lowtide, save, tensors):
+    x = torch.tensor([[1.0, 2.0], [3.0, 0.0]])
+    repeats = torch.sparse_coo_tensor([[1, 0, 0, 1], [0, 0, 1, 0]], [1.0, 1.0, 2.0, 2.0], (2, 2))
+    batch = [x.to_sparse(), repeats, x.to_sparse(1), nn.Parameter(x.to_sparse())]
+    batch += [x.to_sparse_csr(), x.to_sparse_csc(), x.to_sparse_bsr(1), x.to_sparse_bsc(1)]
+    batch += [torch.nested.nested_tensor([x[0], x[1, :1]]), nn.Parameter(x)]
+    done = lowtide("graph", save(Show()), "--input", tensors(batch), "--method", "layouts")
+    values = ", ".join(["[1., 2., 3., 0.]"] * len(batch))
+    assert f"[1, 1, 1, 1, 2, 4, 5, 6, 0, 0] [{values}]" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
@@ -122,7 +146,10 @@ def test_a_files_tensor_arrives_unchanged(seen, tensors, tmp_path, form):
         ("2x3:int64:9..1", "the lower first"),
         ("2x3:int64:0..1", "leaves out its upper end"),
         ("2x3:uint8:0..300", "does not fit uint8"),
-        ("2x3:int64:0..2.5", "whole numbers"),
+        ("2x3:int64:0..2.5", "whole number"),
+        ("2x3:int64:0..30.000", "Write 30000"),
+        ("16,384x2", "Write 16384"),
+        ("[2x3,2x3]", "its own argument"),
         ("2x3:channels_last", "four or five"),
         ("9999999999x9999999999x9999999999", "larger than the device"),
         ("x".join(["1"] * 65), "at most 64"),
@@ -145,6 +172,8 @@ def test_unusable_files_and_folders_are_named(lowtide, save, tensors, tmp_path):
     deep = torch.zeros(2)
     for _ in range(210):
         deep = (deep,)
+    outside = torch.sparse_coo_tensor([[5]], [1.0], (2,), check_invariants=False)
+    jagged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
     for path, words in [
         (tmp_path / "empty", "has no .pt"),
         (tmp_path / "table.csv", "not a file of tensors"),
@@ -152,6 +181,8 @@ def test_unusable_files_and_folders_are_named(lowtide, save, tensors, tmp_path):
         (tmp_path / "short.npy", "truncated"),
         (tensors([1, 2], "numbers.pt"), "holds no tensor"),
         (tensors(deep, "deep.pt"), "nested more than 200"),
+        (tensors(outside, "outside.pt"), "found index 5"),
+        (tensors(jagged, "jagged.pt"), "layout=torch.strided"),
     ]:
         message = lowtide.error("graph", model, "--input", path)
         assert str(path) in message

@@ -177,6 +177,30 @@ def test_state_in_attributes_is_detached_between_steps_and_unchanged_by_profilin
     assert torch.jit.load(tmp_path / "out.pt", device).calls == 3
 
 
+class Spreads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.mix = nn.Buffer(torch.eye(512).to_sparse())
+
+    def forward(self, x: Tensor, edges: Tensor):
+        for _ in range(6):
+            x = torch.mm(edges, self.linear(x)).tanh()
+        return torch.mm(self.mix, x).square().mean()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_input_trains_under_a_plan(lowtide, save, tensors, device, tmp_path, layout):
+    model, x = Spreads(), torch.randn(512, 8)
+    edges = torch.eye(512).roll(1, 0).to_sparse(layout=layout)
+    flags = ["--input", tensors({"x": x, "edges": edges}), "--verify", "-o", tmp_path / "out.pt"]
+    budget = "85%" if device == "cpu" else "100%"
+    result = lowtide.json("train", save(model), *flags, "--budget", budget)
+    assert result["identical"]
+    assert result["losses"][0] == pytest.approx(model(x, edges).item(), rel=1e-4)
+
+
 def filters(x):
     for _ in range(12):
         x = torch.sin(x) * 1.5

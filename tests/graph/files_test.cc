@@ -1,8 +1,10 @@
 #include "graph/files.h"
 
+#include <csignal>
 #include <filesystem>
 
 #include "gmock/gmock.h"
+#include "graph/signals.h"
 #include "tests/graph/scratch.h"
 
 namespace lowtide::core {
@@ -22,13 +24,58 @@ TEST_F(Files, ReadsUpToTheLimit) {
 
 TEST_F(Files, AFailedWriteLeavesTheOldFileAndNothingElse) {
   ASSERT_TRUE(WriteFile(Path("a"), "old").ok());
-  const absl::Status status = ReplaceFile(Path("a"), [](const std::string& temporary) {
-    EXPECT_TRUE(WriteFile(temporary, "half").ok());
+  const absl::Status status = ReplaceFile(Path("a"), [](const Sink& sink) {
+    sink("half");
     return absl::UnavailableError("full");
   });
   EXPECT_EQ(status.message(), "full");
   EXPECT_EQ(ReadFile(Path("a"), 10).value(), "old");
   EXPECT_EQ(std::distance(fs::directory_iterator(Path("")), {}), 1);
+}
+
+TEST_F(Files, AFullDeviceIsAnErrorThatTheWriterDoesNotSee) {
+  bool finished = false;
+  const absl::Status status = ReplaceFile("/dev/full", [&](const Sink& sink) {
+    sink("one");
+    sink("two");
+    finished = true;
+    return absl::OkStatus();
+  });
+  EXPECT_TRUE(finished);
+  EXPECT_TRUE(absl::IsUnavailable(status));
+  EXPECT_THAT(status.message(), HasSubstr("No space left"));
+}
+
+TEST_F(Files, ASignalDuringAWriteLeavesOneWholeFile) {
+  const std::string path = Path("a");
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGKILL}) {
+    ASSERT_TRUE(WriteFile(path, "old").ok());
+    const auto write = [number](const Sink& sink) {
+      sink("ne");
+      std::raise(number);
+      sink("w");
+      return absl::OkStatus();
+    };
+    EXPECT_EXIT((std::signal(number, SIG_DFL), ReplaceFile(path, write).IgnoreError()),
+                ::testing::KilledBySignal(number), "");
+    EXPECT_EQ(ReadFile(path, 10).value(), number == SIGKILL ? "old" : "new");
+    EXPECT_EQ(std::distance(fs::directory_iterator(Path("")), {}), 1);
+  }
+}
+
+TEST(SignalHold, LeavesAloneWhatTheProgramIgnores) {
+  const auto before = std::signal(SIGHUP, SIG_IGN);
+  {
+    const SignalHold hold;
+    std::raise(SIGHUP);
+    EXPECT_TRUE(SignalHold::Check().ok());
+  }
+  EXPECT_EQ(std::signal(SIGHUP, before), SIG_IGN);
+}
+
+TEST(SignalHold, DoesNotShieldAForkedChild) {
+  const SignalHold hold;
+  EXPECT_EXIT(std::raise(SIGTERM), ::testing::KilledBySignal(SIGTERM), "");
 }
 
 TEST_F(Files, ReplacingKeepsLinksAndPermissions) {
