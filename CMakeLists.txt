@@ -54,7 +54,7 @@ endfunction()
 
 # Each folder is one static library, so a test links only what it tests.
 function(lowtide_part name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
   add_library(lowtide_${name} STATIC ${sources})
   target_link_libraries(lowtide_${name} PUBLIC lowtide_common ${ARGN})
@@ -86,10 +86,11 @@ if(LOWTIDE_TORCH)
 
   lowtide_part(runtime lowtide_planner lowtide::torch lowtide::cuda)
   lowtide_part(profiler lowtide_runtime lowtide_advice)
+  lowtide_part(govern lowtide_profiler)
   lowtide_part(models lowtide_profiler)
-  lowtide_part(api lowtide_profiler lowtide_report)
-  lowtide_part(cli lowtide_models lowtide_report CLI11::CLI11)
-  lowtide_precompile("${torch_headers}" runtime profiler models api cli)
+  lowtide_part(api lowtide_govern lowtide_report)
+  lowtide_part(cli lowtide_models lowtide_govern lowtide_report CLI11::CLI11)
+  lowtide_precompile("${torch_headers}" runtime profiler govern models api cli)
   target_compile_definitions(lowtide_cli PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
 
   # The runtime registers with PyTorch's dispatcher, so a process must hold one copy of it: the

@@ -25,7 +25,8 @@ constexpr double kLargestPlannedTolerance = 0.02;
 constexpr double kFaster = 1.005;
 // A method has to beat none by this much. Following a step alone can take 1% of its time.
 constexpr double kClearlyFaster = 1.02;
-// Of the ways to make up a global batch that need a plan, the smallest few are tried.
+// Of the ways to make up a global batch that need a plan, the smallest few are tried. Where
+// weights are paged, each batch moves them all, so it is the largest few.
 constexpr int kMostPlannedDivisors = 4;
 
 Advice Describe(std::span<const Probe> probes, const AdviceOptions& options) {
@@ -157,12 +158,15 @@ absl::Status Survey(const Advice& advice, const Forecast& forecast, const BatchS
 
   std::vector<Estimate> ways;
   int planned = 0;
-  for (const int64_t batch : Divisors(*advice.global_batch)) {
-    if (batch > method.largest_batch) break;
+  std::vector<int64_t> divisors = Divisors(*advice.global_batch);
+  std::erase_if(divisors, [&](int64_t batch) { return batch > method.largest_batch; });
+  if (plain != nullptr && unaided == 0) std::ranges::reverse(divisors);
+  for (const int64_t batch : divisors) {
     if (plain != nullptr && batch > unaided && ++planned > kMostPlannedDivisors) break;
     LOWTIDE_ASSIGN_OR_RETURN(ways.emplace_back(),
                              EstimateAt(advice, forecast, batch, *advice.global_batch / batch));
   }
+  std::ranges::sort(ways, {}, &Estimate::batch);
   method.accumulated = Best(ways, method.largest_batch);
   return absl::OkStatus();
 }

@@ -18,10 +18,18 @@ constexpr int64_t kMostPlannedBytes = int64_t{1} << 50;
 void Accumulate(Profile& profile, double bytes_per_second) {
   Graph& graph = profile.graph;
   std::vector<int64_t> made(graph.ops.size());
+  std::vector<Value> earlier;
   for (const Value& value : graph.values) {
     if (value.kind != Kind::kGradient || !value.producer || value.overwrites) continue;
     made[value.producer.index] += value.bytes;
+    // So that a plan can page it, though it then counts no time for the copies.
+    Value& waiting = earlier.emplace_back(value);
+    waiting.producer = {};
+    waiting.released = waiting.freed = OpId(value.producer.index + 1);
+    waiting.unpacked.clear();
+    waiting.saved = waiting.recomputable = false;
   }
+  graph.values.insert(graph.values.end(), earlier.begin(), earlier.end());
   int64_t waiting_bytes = 0;
   for (size_t i = graph.ops.size(); i-- > 0;) {
     Op& op = graph.ops[i];

@@ -13,7 +13,8 @@
 #include "profiler/op_bench.h"
 #include "profiler/profiler.h"
 #include "report/progress.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
+#include "runtime/memory/pager.h"
 
 namespace lowtide {
 namespace {
@@ -34,10 +35,10 @@ core::Subject SubjectOn(const std::string& device) {
 
 namespace core {
 
-GovernorOptions ParseOptions(const Options& options, const std::optional<lowtide::Plan>& plan) {
-  GovernorOptions parsed{.host_limit_bytes = ParseHostLimit(options.host_limit),
-                         .swap_dir = options.swap_dir,
-                         .strict = options.strict};
+LimitOptions ParseOptions(const Options& options, const std::optional<lowtide::Plan>& plan) {
+  LimitOptions parsed{.host_limit_bytes = ParseHostLimit(options.host_limit),
+                      .swap_dir = options.swap_dir,
+                      .strict = options.strict};
   if (plan) parsed.plan = Access::Data(*plan);
   if (!options.plan.empty()) parsed.plan = Access::Data(lowtide::Plan::Load(options.plan));
   if (!options.budget.empty() || !parsed.plan) parsed.budget = OrThrow(ParseBudget(options.budget));
@@ -51,6 +52,7 @@ GovernorOptions ParseOptions(const Options& options, const std::optional<lowtide
 
 lowtide::Profile ProfileSubject(const std::function<void()>& step, const Subject& subject,
                                 const lowtide::ProfileOptions& options) {
+  const LimitsPaused paused;
   ProgressBar progress("Profiling");
   OpBench bench;
   const ProfileOptions parsed{.mode = OrThrow(ParseName<ProfileMode>(options.mode)),
@@ -69,46 +71,32 @@ lowtide::Profile ProfileSubject(const std::function<void()>& step, const Subject
 
 }  // namespace core
 
-struct Budget::State {
-  core::Subject subject;
-  core::GovernorOptions options;
-  std::unique_ptr<core::Governor> governor;  // From the first step on, when the device is known.
-};
-
-Budget::Budget(const Options& options) : state_(std::make_unique<State>()) {
-  state_->subject = SubjectOn(options.device);
-  state_->options = core::ParseOptions(options, std::nullopt);
-  state_->options.warn = Warn;
+Limited::Limited(const Options& options) {
+  core::LimitOptions parsed = core::ParseOptions(options, std::nullopt);
+  parsed.warn = Warn;
+  parsed.fail = [](const absl::Status& status) { OrThrow(status); };
+  limit_ = OrThrow(core::Limit::Create(SubjectOn(options.device), std::move(parsed)));
 }
 
-Budget::Budget(Budget&&) noexcept = default;
-Budget& Budget::operator=(Budget&&) noexcept = default;
-Budget::~Budget() = default;
+std::optional<Profile> Limited::profile() const { return Access::Wrap(limit_->profile()); }
+std::optional<Plan> Limited::plan() const { return Access::Wrap(limit_->plan()); }
+int64_t Limited::peak_bytes() const { return limit_->peak_bytes(); }
 
-Budget::Scope Budget::Step() {
-  if (!state_->governor) {
-    state_->governor = OrThrow(core::Governor::Create(state_->subject, state_->options));
-  }
-  return Scope(*state_->governor);
+Limit::Limit(const Options& options) : Limited(options) { OrThrow(limit_->Impose()); }
+Limit::~Limit() { limit_->Remove(); }
+
+void Pin(const at::Tensor& tensor) {
+  if (tensor.has_storage()) core::Pager::Promise(tensor.storage(), core::Lease::kLife);
 }
 
-std::optional<Profile> Budget::profile() const {
-  return Access::Wrap(state_->governor ? state_->governor->profile() : nullptr);
-}
+Budget::Scope Budget::Step() { return Scope(*limit_); }
 
-std::optional<Plan> Budget::plan() const {
-  return Access::Wrap(state_->governor ? state_->governor->plan() : state_->options.plan);
-}
-
-int64_t Budget::peak_bytes() const { return state_->governor ? state_->governor->peak_bytes() : 0; }
-
-Budget::Scope::Scope(core::Governor& governor)
-    : governor_(governor), exceptions_(std::uncaught_exceptions()) {
-  OrThrow(governor_.BeginStep());
+Budget::Scope::Scope(core::Limit& limit) : limit_(limit), exceptions_(std::uncaught_exceptions()) {
+  OrThrow(limit_.BeginStep());
 }
 
 Budget::Scope::~Scope() noexcept(false) {
-  const absl::Status status = governor_.EndStep();
+  const absl::Status status = limit_.EndStep();
   if (std::uncaught_exceptions() == exceptions_) OrThrow(status);
 }
 

@@ -6,14 +6,14 @@
 #include <functional>
 #include <optional>
 
+#include "govern/limit.h"
 #include "lowtide/lowtide.h"
-#include "profiler/governor.h"
 #include "profiler/subject.h"
 
 namespace lowtide::core {
 
 // Throws for whatever can be told to be wrong before the first step. `plan` stands in for the path.
-GovernorOptions ParseOptions(const Options& options, const std::optional<lowtide::Plan>& plan);
+LimitOptions ParseOptions(const Options& options, const std::optional<lowtide::Plan>& plan);
 
 lowtide::Profile ProfileSubject(const std::function<void()>& step, const Subject& subject,
                                 const lowtide::ProfileOptions& options);

@@ -78,7 +78,7 @@ class Contest:
         def sample() -> Sample:
             step = self.work.sample()
             # Asking ends the step, which would otherwise fall to the start of the next.
-            return replace(step, seconds=step.seconds + self.work.seconds(lambda: tide.peak_bytes))
+            return replace(step, seconds=step.seconds + self.work.seconds(lambda: tide._last_step))
 
         start_up = sum(self.work.seconds(self.work.step) for _ in range(SETTLING_STEPS))
         error = self.gradient_error()

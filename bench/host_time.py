@@ -21,9 +21,9 @@ SETTINGS = {"90%": (0.9, 64 * GIB), "50%": (0.5, 64 * GIB), "90%, no skimming": 
 
 
 def race(work: Workload, tide: lowtide.Limit, rounds: int) -> Result:
-    def followed_step() -> int:
+    def followed_step() -> object:
         work.step()
-        return tide.peak_bytes  # Asking ends the step.
+        return tide._last_step  # Asking ends the step.
 
     followed_step()
     pairs = [(work.seconds(work.plain_step), work.seconds(followed_step)) for _ in range(rounds)]

@@ -11,12 +11,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+import lowtide
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from models.examples import EXAMPLES, Example
@@ -74,10 +75,8 @@ class Workload:
         self.model.zero_grad()
 
     def plain_step(self) -> None:
-        """Goes around `limit`, which hooks the model itself and leaves its class alone."""
-        forward = partial(type(self.model).forward, self.model)
-        self.example.loss(forward, *self.batch).backward()
-        self.model.zero_grad()
+        with lowtide._core.Paused():
+            self.step()
 
     def gradients(self, most: int | None = None) -> Tensor:
         """A seeded step's gradients on the host: all, or about `most` from each parameter."""
@@ -145,8 +144,10 @@ class Results:
     """Rows of figures, printed and saved as they come, so that a run cut short keeps them."""
 
     def __init__(self, path: Path, device: str) -> None:
+        """`device` is "cpu", "cuda", or a card's name, for a process that must not start CUDA."""
         self.path = path
-        self.device = torch.cuda.get_device_name() if device != "cpu" else "CPU"
+        self.device = torch.cuda.get_device_name() if device == "cuda" else device
+        self.device = self.device.replace("cpu", "CPU")
         self.rows: list[Result] = []
         path.parent.mkdir(parents=True, exist_ok=True)
         print(self.device, flush=True)

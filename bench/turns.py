@@ -142,7 +142,7 @@ def _run(job: Job, crowd: Crowd, device: str) -> None:
     try:
         turn = Turn(crowd, device)
         config.compile_threads = 1 if device == "cpu" else _COMPILE_THREADS
-        config.worker_start_method = "fork"  # Which saves each worker the import of torch.
+        config.workerstart_method = "fork"  # Which saves each worker the import of torch.
         if device != "cpu":
             async_compile.AsyncCompile.wait_pool_ready()
             _touch(device)
@@ -172,7 +172,7 @@ def _touch(device: str) -> None:
     torch.zeros(1, device=device)
 
 
-def _start_method(device: str) -> Any:
+def start_method(device: str) -> Any:
     """Forking saves the imports, unless one of them has started CUDA."""
 
     def touch_quietly() -> None:
@@ -194,7 +194,7 @@ def run_jobs(
     import torch._inductor.compile_fx  # noqa: F401  (Once, for all the processes.)
 
     deadline = time.monotonic() + seconds
-    context = _start_method(device)
+    context = start_method(device)
     waiting = list(jobs)
     done: set[Name] = set()
     running: dict[Any, Job] = {}

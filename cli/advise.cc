@@ -103,7 +103,7 @@ absl::StatusOr<Advice> Measure(const ModelFlags& flags, const AdviceOptions& opt
     if (trainer) {
       trainer->SetInputs(setup.trainer.inputs, setup.trainer.target);
     } else {
-      LOWTIDE_ASSIGN_OR_RETURN(trainer, Trainer::Create(std::move(setup.trainer)));
+      LOWTIDE_ASSIGN_OR_RETURN(trainer, OpenTrainer(setup));
     }
     return ProbeTrainer(*trainer, batch, setup.profile, options.BudgetBytes());
   };

@@ -13,7 +13,7 @@
 #include "models/inputs.h"
 #include "profiler/layer_bench.h"
 #include "report/text.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {

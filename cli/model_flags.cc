@@ -7,12 +7,14 @@
 #include <filesystem>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "govern/limit.h"
 #include "graph/status.h"
 #include "models/errors.h"
 #include "report/progress.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -128,6 +130,23 @@ absl::StatusOr<ModelSetup> SetUp(const ModelFlags& flags, const Context& context
   LOWTIDE_ASSIGN_OR_RETURN(trainer.device, OpenDevice(flags.device));
   for (const std::string& library : flags.libraries) LOWTIDE_RETURN_IF_ERROR(LoadLibrary(library));
   return setup;
+}
+
+absl::StatusOr<std::unique_ptr<Trainer>> OpenTrainer(const ModelSetup& setup,
+                                                     std::optional<int64_t> budget_bytes) {
+  Subject subject;
+  subject.device = setup.trainer.device;
+  const BudgetSpec budget =
+      budget_bytes ? BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = *budget_bytes}
+                   : BudgetSpec();
+  LOWTIDE_ASSIGN_OR_RETURN(
+      const std::shared_ptr<Limit> limit,
+      Limit::Create(subject, {.budget = budget,
+                              .host_limit_bytes = setup.profile.host_limit_bytes,
+                              .swap_dir = setup.profile.swap_dir}));
+  LOWTIDE_RETURN_IF_ERROR(limit->Impose());
+  const absl::Cleanup remove = [&] { limit->Remove(/*recall=*/false); };
+  return Trainer::Create(setup.trainer);
 }
 
 absl::StatusOr<Profile> ProfileTrainer(Trainer& trainer, ProfileOptions options) {

@@ -46,6 +46,10 @@ struct ModelSetup {
 // Checks the flags, opens the device and loads the libraries.
 absl::StatusOr<ModelSetup> SetUp(const ModelFlags& flags, const Context& context);
 
+// What of the model does not fit `budget_bytes`, or by default the device, is left on the host.
+absl::StatusOr<std::unique_ptr<Trainer>> OpenTrainer(const ModelSetup& setup,
+                                                     std::optional<int64_t> budget_bytes = {});
+
 // Starts a run and profiles its largest batch, with a progress bar. The steps change the model.
 absl::StatusOr<Profile> ProfileTrainer(Trainer& trainer, ProfileOptions options);
 

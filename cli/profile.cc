@@ -67,7 +67,7 @@ absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
   setup.profile.mode = mode;
   OpBench bench;
   if (flags.ops_alone) setup.profile.op_bench = &bench;
-  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
+  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, OpenTrainer(setup));
 
   const absl::StatusOr<Profile> profile = ProfileTrainer(*trainer, setup.profile);
   if (IsOutOfMemory(profile.status())) {

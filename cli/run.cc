@@ -9,7 +9,7 @@
 #include "graph/status.h"
 #include "models/errors.h"
 #include "report/progress.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -22,8 +22,9 @@ double MedianAfterWarmup(std::vector<double> seconds) {
   return (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
 }
 
-absl::Status Step(Trainer& trainer, Governor* governor) {
+absl::Status Step(Trainer& trainer, c10::Device device, Limit* governor) {
   if (governor != nullptr) LOWTIDE_RETURN_IF_ERROR(governor->BeginStep());
+  ResetAllocatorPeak(device);  // For each step, so that the digests in between do not count.
   absl::Status status = Catching([&] {
     trainer.Step();
     return absl::OkStatus();
@@ -38,9 +39,9 @@ absl::StatusOr<Run> RunSteps(Trainer& trainer, const RunOptions& options) {
   LOWTIDE_RETURN_IF_ERROR(trainer.Start());
   const Subject subject = trainer.subject();
   const c10::Device device = subject.device.value_or(c10::kCPU);
-  std::unique_ptr<Governor> governor;
+  std::shared_ptr<Limit> governor;
   if (options.governor) {
-    LOWTIDE_ASSIGN_OR_RETURN(governor, Governor::Create(subject, *options.governor));
+    LOWTIDE_ASSIGN_OR_RETURN(governor, Limit::Create(subject, *options.governor));
   }
 
   Run run;
@@ -51,10 +52,8 @@ absl::StatusOr<Run> RunSteps(Trainer& trainer, const RunOptions& options) {
     LOWTIDE_RETURN_IF_ERROR(SignalHold::Check());
     LOWTIDE_RETURN_IF_ERROR(trainer.LoadBatch(step));
     Synchronize(device);
-    // For each step, so that the digests in between do not count.
-    ResetAllocatorPeak(device);
     const auto start = std::chrono::steady_clock::now();
-    LOWTIDE_RETURN_IF_ERROR(Step(trainer, governor.get()));
+    LOWTIDE_RETURN_IF_ERROR(Step(trainer, device, governor.get()));
     Synchronize(device);
     seconds.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());

@@ -9,15 +9,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "govern/limit.h"
 #include "models/trainer.h"
-#include "profiler/governor.h"
 
 namespace lowtide::core {
 
 struct RunOptions {
   std::string label;  // For the progress bar.
   int64_t steps = 0;
-  std::optional<GovernorOptions> governor = std::nullopt;  // Without one, PyTorch runs alone.
+  std::optional<LimitOptions> governor = std::nullopt;  // Without one, PyTorch runs alone.
   bool digest = false;
 };
 

@@ -19,7 +19,7 @@
 #include "models/errors.h"
 #include "planner/planner.h"
 #include "report/text.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -49,7 +49,6 @@ struct Outcome {
 
 absl::StatusOr<Plan> ProfileAndPlan(Trainer& trainer, ProfileOptions profiling,
                                     const BudgetSpec& budget, Strategy strategy) {
-  if (budget.form == BudgetSpec::Form::kBytes) profiling.ceiling_bytes = budget.bytes;
   absl::StatusOr<Profile> profile = ProfileTrainer(trainer, profiling);
   if (IsOutOfMemory(profile.status())) {
     profiling.mode = ProfileMode::kSwap;
@@ -74,10 +73,9 @@ absl::StatusOr<Baseline> RunBaseline(Trainer& trainer, const RunOptions& planned
     if (plain.ok()) return Baseline{.run = *std::move(plain)};
     if (!IsOutOfMemory(plain.status())) return plain.status();
   }
-  GovernorOptions& swap_all =
-      options.governor.emplace(planned.governor.value_or(GovernorOptions()));
+  LimitOptions& swap_all = options.governor.emplace(planned.governor.value_or(LimitOptions()));
   swap_all.plan = nullptr;
-  swap_all.budget = BudgetSpec{.form = BudgetSpec::Form::kBytes, .bytes = 1};
+  swap_all.budget = BudgetSpec{.form = BudgetSpec::Form::kFraction, .fraction = 1};
   swap_all.strategy = Strategy::kSwap;
   swap_all.warn = [](const std::string& /*over_budget*/) {};
   LOWTIDE_ASSIGN_OR_RETURN(Run swapped, RunSteps(trainer, options));
@@ -206,7 +204,9 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   setup.trainer.steps = flags.steps;
   output.Watch(setup.trainer);
   const c10::Device device = setup.trainer.device;
-  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(std::move(setup.trainer)));
+  if (budget.form == BudgetSpec::Form::kBytes) setup.profile.ceiling_bytes = budget.bytes;
+  if (!flags.plan.empty()) setup.profile.ceiling_bytes = plan.budget_bytes;
+  LOWTIDE_ASSIGN_OR_RETURN(const auto trainer, OpenTrainer(setup, setup.profile.ceiling_bytes));
   if (flags.plan.empty() || flags.verify) trainer->Remember();
   if (flags.plan.empty()) {
     LOWTIDE_ASSIGN_OR_RETURN(plan, ProfileAndPlan(*trainer, setup.profile, budget, plan.strategy));
@@ -217,12 +217,12 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   const RunOptions options = {
       .label = "Training",
       .steps = flags.steps,
-      .governor = GovernorOptions{.plan = outcome.plan,
-                                  .replan = false,
-                                  .strategy = outcome.plan->strategy,
-                                  .host_limit_bytes = setup.profile.host_limit_bytes,
-                                  .swap_dir = setup.profile.swap_dir,
-                                  .warn = Warn},
+      .governor = LimitOptions{.plan = outcome.plan,
+                               .replan = false,
+                               .strategy = outcome.plan->strategy,
+                               .host_limit_bytes = setup.profile.host_limit_bytes,
+                               .swap_dir = setup.profile.swap_dir,
+                               .warn = Warn},
       .digest = flags.verify};
   if (!flags.output.empty()) {
     context.hold_signals(

@@ -129,6 +129,7 @@ class GraphChecker {
 absl::Status CheckProfile(const Profile& profile) {
   const DeviceInfo& device = profile.device;
   if (device.capacity_bytes < 0 || device.host_limit_bytes < 0 ||
+      !AreSizes({device.host_capacity_bytes.value_or(0)}) ||
       !AreTimes({device.link.latency_seconds}) || !IsSpeed(device.link.out_bytes_per_second) ||
       !IsSpeed(device.link.in_bytes_per_second)) {
     return absl::InvalidArgumentError("device has a size, time or speed that is out of range");
@@ -175,11 +176,19 @@ absl::Status CheckPlan(const Plan& plan) {
   status.Update(CheckEach("values", plan.values.size(), [&](size_t i) -> const char* {
     const PlannedValue& value = plan.values[i];
     if (!value.id || (i > 0 && value.id <= plan.values[i - 1].id)) return ".id is out of order";
-    if (!IsBelow(value.producer, plan.ops.size())) return ".producer names no op";
+    if (!IsBelow(value.producer, plan.ops.size()) && (value.producer || plan.pages != true)) {
+      return ".producer names no op";
+    }
+    if (value.reader && (!IsBelow(value.reader->op, plan.ops.size()) || value.reader->input < 0)) {
+      return ".reader names no input";
+    }
     if (value.output < 0) return ".output is negative";
     if (!AreSizes({value.bytes, total_bytes})) return kBadSize;
     total_bytes += value.bytes;
     return AreTimes({value.cost_seconds}) ? nullptr : kBadTime;
+  }));
+  status.Update(CheckEach("passes", plan.passes ? plan.passes->size() : 0, [&](size_t i) {
+    return IsBelow((*plan.passes)[i], plan.ops.size()) ? nullptr : " names no op";
   }));
   if (!status.ok()) return status;
   return CheckEach("actions", plan.actions.size(), [&](size_t i) -> const char* {

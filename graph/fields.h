@@ -18,9 +18,16 @@ namespace lowtide::core {
 template <typename T, typename Record>
 concept Is = std::same_as<std::remove_const_t<T>, Record>;
 
+// For a field that is left out of a file if it has no value.
+template <typename Optional>
+void VisitIfSet(const char* name, Optional& member, auto&& visit) {
+  if (!std::is_const_v<Optional> || member) visit(name, member);
+}
+
 void VisitFields(Is<ModelInfo> auto& model, auto&& visit) {
   visit("name", model.name);
   visit("fingerprint", model.fingerprint);
+  VisitIfSet("script_as_written", model.script_as_written, visit);
 }
 
 void VisitFields(Is<HostLink> auto& link, auto&& visit) {
@@ -34,6 +41,7 @@ void VisitFields(Is<DeviceInfo> auto& device, auto&& visit) {
   visit("name", device.name);
   visit("capacity_bytes", device.capacity_bytes);
   visit("host_limit_bytes", device.host_limit_bytes);
+  VisitIfSet("host_capacity_bytes", device.host_capacity_bytes, visit);
   visit("link", device.link);
 }
 
@@ -57,7 +65,7 @@ void VisitFields(Is<Op> auto& op, auto&& visit) {
   visit("signature", op.signature);
   visit("inputs", op.inputs);
   visit("outputs", op.outputs);
-  visit("shortcut", op.shortcut);
+  VisitIfSet("shortcut", op.shortcut, visit);
   visit("device_seconds", op.device_seconds);
   visit("host_seconds", op.host_seconds);
   visit("alone_seconds", op.alone_seconds);
@@ -80,6 +88,7 @@ void VisitFields(Is<Value> auto& value, auto&& visit) {
   visit("saved", value.saved);
   visit("recomputable", value.recomputable);
   visit("stable", value.stable);
+  VisitIfSet("paging", value.paging, visit);
   visit("measured_swap_seconds", value.swap_seconds);
 }
 
@@ -128,10 +137,16 @@ void VisitFields(Is<PlannedOp> auto& op, auto&& visit) {
   visit("need_bytes", op.need_bytes);
 }
 
+void VisitFields(Is<PlannedValue::Reader> auto& reader, auto&& visit) {
+  visit("op", reader.op);
+  visit("input", reader.input);
+}
+
 void VisitFields(Is<PlannedValue> auto& value, auto&& visit) {
   visit("id", value.id);
   visit("producer", value.producer);
   visit("output", value.output);
+  VisitIfSet("reader", value.reader, visit);
   visit("bytes", value.bytes);
   visit("method", value.method);
   visit("cost_seconds", value.cost_seconds);
@@ -162,6 +177,8 @@ void VisitFields(Is<Plan> auto& plan, auto&& visit) {
   visit("unplanned_peak_bytes", plan.unplanned_peak_bytes);
   visit("unplanned_step_seconds", plan.unplanned_step_seconds);
   visit("start_bytes", plan.start_bytes);
+  visit("pages", plan.pages);
+  visit("passes", plan.passes);
   visit("partitions", plan.partitions);
   visit("values", plan.values);
   visit("actions", plan.actions);

@@ -101,6 +101,12 @@ inline constexpr const char* kRegionForward = "lowtide::compiled_forward";
 inline constexpr const char* kRegionBackward = "lowtide::compiled_backward";
 inline constexpr const char* kRegionInference = "lowtide::compiled_inference";
 
+enum class Paging : uint8_t {
+  kNever,
+  kIfNeeded,  // Someone has had its address, and may have kept it.
+  kFreely,
+};
+
 // One version of one storage.
 struct Value {
   Kind kind = Kind::kActivation;
@@ -128,6 +134,8 @@ struct Value {
   // Nothing writes to it unseen, so it may be held or swapped for a rerun to read. A value without
   // this can feed a rerun only by being recomputed itself.
   bool stable = true;
+  // Whether it may leave the device between its uses even while the program has it.
+  std::optional<Paging> paging;
 
   // The time of one copy out plus one copy in, if the profile measured them; otherwise 0.
   double swap_seconds = 0;

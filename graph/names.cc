@@ -19,6 +19,7 @@ constexpr auto Words(Kind /*type*/) {
   return std::array{"parameter", "buffer",          "input",    "activation",
                     "gradient",  "optimizer_state", "temporary"};
 }
+constexpr auto Words(Paging /*type*/) { return std::array{"never", "if_needed", "freely"}; }
 constexpr auto Words(ProfileMode /*type*/) { return std::array{"time", "memory", "swap"}; }
 constexpr auto Words(Verb /*type*/) {
   return std::array{"hold", "offload", "drop", "prefetch", "recompute", "release"};
@@ -35,6 +36,7 @@ std::string WordFor(Enum value) {
 
 std::string Name(Phase phase) { return WordFor(phase); }
 std::string Name(Kind kind) { return WordFor(kind); }
+std::string Name(Paging paging) { return WordFor(paging); }
 std::string Name(ProfileMode mode) { return WordFor(mode); }
 std::string Name(Verb verb) { return WordFor(verb); }
 std::string Name(Method method) { return WordFor(method); }
@@ -55,6 +57,7 @@ absl::StatusOr<Enum> ParseName(std::string_view text) {
 
 template absl::StatusOr<Phase> ParseName(std::string_view);
 template absl::StatusOr<Kind> ParseName(std::string_view);
+template absl::StatusOr<Paging> ParseName(std::string_view);
 template absl::StatusOr<ProfileMode> ParseName(std::string_view);
 template absl::StatusOr<Verb> ParseName(std::string_view);
 template absl::StatusOr<Method> ParseName(std::string_view);

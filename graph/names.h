@@ -15,6 +15,7 @@ namespace lowtide::core {
 
 std::string Name(Phase phase);
 std::string Name(Kind kind);
+std::string Name(Paging paging);
 std::string Name(ProfileMode mode);
 std::string Name(Verb verb);
 std::string Name(Method method);

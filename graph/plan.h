@@ -1,4 +1,5 @@
-// What to do with saved values, and when. A plan stands without the profile that it was made from.
+// What to do with a step's values, and when. A plan stands without the profile that it was made
+// from.
 
 #ifndef LOWTIDE_GRAPH_PLAN_H_
 #define LOWTIDE_GRAPH_PLAN_H_
@@ -20,13 +21,14 @@ enum class Verb : uint8_t {
   // Keeps a value, which is on the device now, for reruns to read until kRelease: past `released`
   // if it is not saved, past `freed` if it is. If it is overwritten meanwhile, it is copied first.
   kHold,
-  // Starts a copy to the swap tier. Only a value that the program does not have now can be copied.
+  // Starts a copy to the host, unless the one there is current. Only a plan that pages may copy a
+  // value that the program has.
   kOffload,
-  // Frees a value that the program does not have now, once its copy, if any, has finished. With no
-  // copy, it has to be recomputed before its next use.
+  // Frees a value once its copy, if any, has finished. With no copy, the program must not have it
+  // now, and it has to be recomputed before its next use.
   kDrop,
-  // Allocates a dropped value and starts its copy back. The first reader waits for that copy, and
-  // the one in the swap tier is given up then.
+  // Allocates a dropped value and starts its copy back. The first reader waits for that copy. The
+  // one on the host is given up then if forward made the value, and else when it is overwritten.
   kPrefetch,
   // Reruns the value's producer, whose inputs must be on the device. The producer's other outputs
   // that are needed come from the same rerun, and are listed right after. An op that works in place
@@ -45,8 +47,7 @@ struct Action {
   bool operator==(const Action&) const = default;
 };
 
-// The most that a GPU's allocator gives one op beyond what it gave last time. The runtime keeps
-// this much free, so a plan does too.
+// The most that a GPU's allocator gives one op beyond what it gave last time.
 inline constexpr int64_t kGpuJitterBytes = 6 << 20;
 
 enum class Method : uint8_t { kKeep, kSwap, kRecompute };
@@ -57,6 +58,12 @@ struct PlannedValue {
   // How to find it in a running step: its place among the outputs of its producer.
   OpId producer;
   int32_t output = 0;
+  // For one that is older than the step: its first reader, if any, and its place among the inputs.
+  struct Reader {
+    OpId op;
+    int32_t input = 0;
+  };
+  std::optional<Reader> reader = std::nullopt;
   int64_t bytes = 0;
   Method method = Method::kKeep;
   // The time that evicting it adds to the step. Its MSPS is bytes / cost_seconds.
@@ -88,7 +95,7 @@ struct Plan {
   // Predicted for the step under this plan.
   int64_t peak_bytes = 0;
   double step_seconds = 0;
-  int64_t host_bytes = 0;  // The most in the swap tier at once.
+  int64_t host_bytes = 0;  // The most on the host at once.
   // No plan inside the budget can be faster than this.
   double lower_bound_seconds = 0;
 
@@ -100,6 +107,12 @@ struct Plan {
   std::vector<PlannedValue> values;  // Sorted by id.
   std::vector<Action> actions;       // Sorted by op.
   std::optional<std::vector<PlannedPartition>> partitions;
+
+  // Whether it moves what the program has, such as weights. It is then a cycle: a step begins with
+  // what the last one left on the host, and list ops run in the pieces that `ops` has.
+  std::optional<bool> pages;
+  // Where each forward pass begins.
+  std::optional<std::vector<OpId>> passes;
 };
 
 }  // namespace lowtide::core

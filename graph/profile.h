@@ -12,7 +12,7 @@
 
 namespace lowtide::core {
 
-// The way to the swap tier.
+// The way to the host.
 struct HostLink {
   double out_bytes_per_second = 0;
   double in_bytes_per_second = 0;
@@ -27,6 +27,8 @@ struct DeviceInfo {
   // The default host limit where the profile was taken.
   int64_t host_limit_bytes = 0;
   HostLink link;
+  // All that the host could spare, which paging may take. None if the limit is the user's.
+  std::optional<int64_t> host_capacity_bytes = std::nullopt;
 
   // A GPU works through queues while the host runs ahead, and copies beside its compute. A CPU
   // does one thing at a time, copies included.
@@ -37,6 +39,8 @@ struct ModelInfo {
   std::string name;
   // A hash of the parameters' shapes, which tells one model from another; 0 if unknown.
   uint64_t fingerprint = 0;
+  // It is TorchScript, and ran without the executor's optimisations, which change its ops.
+  std::optional<bool> script_as_written = std::nullopt;
 };
 
 enum class ProfileMode : uint8_t {

@@ -83,11 +83,6 @@ class RecordWriter {
     Write(member);
   }
 
-  // Few ops have one.
-  void Field(const char* name, const std::optional<Shortcut>& shortcut) {
-    if (shortcut) Field(name, *shortcut);
-  }
-
   void Fields(const auto& record) {
     VisitFields(record, [this](const char* name, const auto& member) { Field(name, member); });
   }

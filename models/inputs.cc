@@ -20,7 +20,7 @@
 #include "models/file_kind.h"
 #include "models/saved_tensors.h"
 #include "models/values.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {

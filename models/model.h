@@ -55,6 +55,7 @@ class Model {
   }
 
   // Where the running Forward is now.
+  virtual bool IsScript() const { return false; }
   virtual Location Locate() const { return {}; }
 
   // Cuts state that is kept between calls from the autograd graph of the step that just ended.

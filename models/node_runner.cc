@@ -17,7 +17,7 @@
 #include "graph/status.h"
 #include "models/errors.h"
 #include "models/values.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {

@@ -142,6 +142,7 @@ class TorchScriptModel : public Model {
     return warnings;
   }
 
+  bool IsScript() const override { return true; }
   Location Locate() const override { return LocateRunningNode(); }
 
   void DetachState() override {

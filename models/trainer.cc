@@ -101,7 +101,8 @@ class Loop : public Trainer {
     return {.name = std::filesystem::path(options_.path).filename().string(),
             .device = options_.device,
             .tensors = [this] { return Tensors(); },
-            .locate = [this] { return model_->Locate(); }};
+            .locate = [this] { return model_->Locate(); },
+            .script_as_written = model_->IsScript()};
   }
 
   std::string Signature() const override { return model_->Signature(); }

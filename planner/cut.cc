@@ -20,27 +20,27 @@ constexpr int64_t kVisitsPerWork = 32;
 
 }  // namespace
 
-PeakProblem::PeakProblem(const Step& step, Means means, Purpose purpose)
+PeakProblem::PeakProblem(const Step& step, Means means, Purpose purpose, OpId first, Slot slot)
     : step_(step),
       means_(means),
       purpose_(purpose),
-      peak_op_(OpAt(step.peak_slot)),
+      peak_slot_(slot),
+      peak_op_(OpAt(slot)),
       roles_(step.values.size(), Role::kFree),
       pinned_(step.values.size()),
-      fixed_bytes_(step.peak_bytes) {
+      fixed_bytes_(step.ops[peak_op_].peak_bytes) {
   double out_rate = kInfinity;
   double in_rate = kInfinity;
   for (ValueId id(0); id < step.values.end_id(); ++id.index) {
     const StepValue& value = step.values[id];
-    if (!value.producer || value.producer >= peak_op_ ||
-        std::ranges::any_of(value.busy,
-                            [&](Range busy) { return busy.contains(step.peak_slot); })) {
+    if (value.producer < first || value.producer >= peak_op_ ||
+        std::ranges::any_of(value.busy, [&](Range busy) { return busy.contains(peak_slot_); })) {
       continue;
     }
     if (value.freed <= peak_op_) {
       roles_[id] = Role::kGone;
     } else {
-      roles_[id] = value.busy.back().begin > step.peak_slot ? Role::kIdle : Role::kUnused;
+      roles_[id] = value.busy.back().begin > peak_slot_ ? Role::kIdle : Role::kUnused;
       fixed_bytes_ -= value.bytes;
     }
     if (!value.swappable) continue;
@@ -230,7 +230,7 @@ Choices PeakProblem::ToChoices(const Solution& solution) const {
                            2 * kActionSeconds * step_.host_weight) {
       continue;
     }
-    const auto next = std::ranges::upper_bound(value.busy, step_.peak_slot, {}, &Range::begin);
+    const auto next = std::ranges::upper_bound(value.busy, peak_slot_, {}, &Range::begin);
     choices.push_back({id, {Eviction{.slot = (next - 1)->end}}});
   }
   return choices;

@@ -34,7 +34,10 @@ class PeakProblem {
   };
 
   enum class Purpose : uint8_t { kStart, kBound };
-  PeakProblem(const Step& step, Means means, Purpose purpose);
+  PeakProblem(const Step& step, Means means, Purpose purpose)
+      : PeakProblem(step, means, purpose, OpId(0), step.peak_slot) {}
+  // At another slot than the peak, for the values that are made from `first` on.
+  PeakProblem(const Step& step, Means means, Purpose purpose, OpId first, Slot slot);
 
   // A cut is blind to what reruns bring back after the peak, so it may chain them through the whole
   // model. This splits forward into that many segments, at narrow places, which no chain leaves.
@@ -66,6 +69,7 @@ class PeakProblem {
   const Step& step_;
   Means means_;
   Purpose purpose_;
+  Slot peak_slot_;
   OpId peak_op_;
   IdVector<ValueId, Role> roles_;
   IdVector<ValueId, uint8_t> pinned_;

@@ -7,6 +7,7 @@
 #include "graph/check.h"
 #include "graph/status.h"
 #include "planner/cut.h"
+#include "planner/cycle.h"
 #include "planner/search.h"
 #include "planner/step.h"
 #include "planner/validator.h"
@@ -20,6 +21,12 @@ constexpr int kMostCurvePoints = 1000;
 constexpr double kRecomputeEffort = 0.5;
 constexpr double kSwapEffort = 0.15;
 constexpr double kCurveEffort = 0.25;
+// Where evicting saved values is enough, paging is tried if that adds this much time, and taken if
+// it takes this share of that time.
+constexpr double kSlowWithoutPaging = 1.1;
+constexpr double kWorthPaging = 0.95;
+// Likewise for the paging of buffers whose addresses someone may have kept.
+constexpr double kSlowWithoutExposed = 1.5;
 
 absl::Status CheckInputs(const Profile& profile, const PlanOptions& options) {
   if (profile.mode == ProfileMode::kTime) {
@@ -52,7 +59,9 @@ class Planner {
         step_(Digest(profile, HostTimes::kDoubted)),
         strategy_(options.strategy),
         effort_(options.effort),
-        host_limit_bytes_(options.host_limit_bytes.value_or(profile.device.host_limit_bytes)) {}
+        host_limit_bytes_(options.host_limit_bytes.value_or(profile.device.host_limit_bytes)),
+        host_capacity_bytes_(options.host_limit_bytes.value_or(
+            profile.device.host_capacity_bytes.value_or(host_limit_bytes_))) {}
 
   const Step& step() const { return measured_; }
   Cost Predict(const Outcome& outcome) const {
@@ -62,6 +71,35 @@ class Planner {
 
   // The fastest outcome inside the budget, or else the lowest.
   Outcome Solve(int64_t budget_bytes, bool polish_lowest) const {
+    if (budget_bytes >= step_.peak_bytes || !MayPage()) return Evict(budget_bytes, polish_lowest);
+    const auto fits = [&](const std::optional<Outcome>& outcome) {
+      return outcome && outcome->cost.peak_bytes <= budget_bytes;
+    };
+    const auto slow = [&](const Outcome& outcome, double times) {
+      return outcome.cost.step_seconds > times * step_.seconds;
+    };
+    const int64_t floor_bytes = FloorBytes(step_, MeansOf(strategy_));
+    std::optional<Outcome> best;
+    if (floor_bytes <= budget_bytes) best = Evict(budget_bytes, /*polish_lowest=*/false);
+    const bool needless = fits(best);
+    if (needless && !slow(*best, kSlowWithoutPaging)) return *std::move(best);
+
+    for (const Paging least : {Paging::kFreely, Paging::kIfNeeded}) {
+      std::optional<Outcome> paged = Page(budget_bytes, least, effort_);
+      if (paged) {
+        Cost handicapped = paged->cost;
+        handicapped.step_seconds /= kWorthPaging;
+        if (!best || IsBetter(handicapped, best->cost, budget_bytes)) best = std::move(paged);
+      }
+      if (needless || (fits(best) && !slow(*best, kSlowWithoutExposed))) return *std::move(best);
+    }
+    if (fits(best) || (best && best->cost.peak_bytes < floor_bytes)) return *std::move(best);
+    Outcome evicted = Evict(budget_bytes, polish_lowest);
+    return best && best->cost.peak_bytes < evicted.cost.peak_bytes ? *std::move(best) : evicted;
+  }
+
+  // The same, with saved values alone.
+  Outcome Evict(int64_t budget_bytes, bool polish_lowest) const {
     if (budget_bytes >= step_.peak_bytes)
       return SearchByMsps(step_, MeansOf(strategy_), budget_bytes);
     const int64_t limit_bytes = LimitBytes(strategy_, budget_bytes);
@@ -97,6 +135,7 @@ class Planner {
     std::vector<CurvePoint> curve;
     Outcome outcome = Lowest();
     const int64_t lowest_bytes = outcome.cost.peak_bytes;
+    points -= AddPagedPoints(lowest_bytes, points, curve);
     for (int i = 0; i + 1 < points && lowest_bytes < step_.peak_bytes; ++i) {
       const int64_t limit_bytes =
           lowest_bytes + (step_.peak_bytes - lowest_bytes) / (points - 1) * i;
@@ -120,6 +159,50 @@ class Planner {
   }
 
  private:
+  bool MayPage() const { return strategy_ != Strategy::kRecompute && host_capacity_bytes_ > 0; }
+
+  // Activations get half of the host's memory that weights and their like leave, or if that is not
+  // enough, all of it.
+  std::optional<Outcome> Page(int64_t budget_bytes, Paging least, double effort) const {
+    int64_t lasting_bytes = 0;
+    bool any = false;
+    for (const StepValue& value : step_.values) {
+      any |= value.paging == least;
+      if (value.becomes && value.paging >= least) lasting_bytes += value.bytes;
+    }
+    if (!any) return std::nullopt;
+    std::optional<Outcome> outcome;
+    int64_t tried_bytes = 0;
+    for (int64_t host_bytes : {host_limit_bytes_ + lasting_bytes / 2, host_capacity_bytes_}) {
+      host_bytes = std::min(host_bytes, host_capacity_bytes_);
+      if (std::exchange(tried_bytes, host_bytes) == host_bytes) break;
+      const Means means{.recompute = strategy_ != Strategy::kSwap, .host_limit_bytes = host_bytes};
+      outcome = SearchCycle(step_, means, least, budget_bytes, effort);
+      if (outcome) break;
+    }
+    return outcome;
+  }
+
+  // Below `lowest_bytes`, with a share of the points that is that of the range. Returns how many.
+  int AddPagedPoints(int64_t lowest_bytes, int points, std::vector<CurvePoint>& curve) const {
+    const auto page = [&](int64_t bytes) {
+      std::optional<Outcome> all = Page(bytes, Paging::kIfNeeded, effort_ * kCurveEffort);
+      return all ? all : Page(bytes, Paging::kFreely, effort_ * kCurveEffort);
+    };
+    const std::optional<Outcome> floor = MayPage() && points > 1 ? page(0) : std::nullopt;
+    if (!floor || floor->cost.peak_bytes >= lowest_bytes) return 0;
+    const int64_t range_bytes = lowest_bytes - floor->cost.peak_bytes;
+    const int count = std::clamp(
+        static_cast<int>(points * range_bytes / (step_.peak_bytes - floor->cost.peak_bytes)), 1,
+        std::max(points - 2, 1));
+    for (int i = 0; i < count; ++i) {
+      if (const auto outcome = page(floor->cost.peak_bytes + range_bytes / count * i)) {
+        curve.push_back({outcome->cost.peak_bytes, Predict(*outcome).step_seconds});
+      }
+    }
+    return count;
+  }
+
   bool Mixes() const {
     return (strategy_ == Strategy::kBest || strategy_ == Strategy::kMsps) && host_limit_bytes_ > 0;
   }
@@ -188,6 +271,7 @@ class Planner {
   Strategy strategy_;
   double effort_;
   int64_t host_limit_bytes_;
+  int64_t host_capacity_bytes_;
 };
 
 // Shares the added time among the evicted values. A value that is recomputed only for other reruns
@@ -231,20 +315,27 @@ std::vector<PlannedValue> ListValues(const Step& step, const Outcome& outcome) {
     std::optional<Method>& method = methods[action.value];
     if (method.value_or(Method::kKeep) != Method::kKeep) continue;
     method = Method::kKeep;
-    if (action.verb == Verb::kOffload) method = Method::kSwap;
-    if (action.verb == Verb::kDrop || action.verb == Verb::kRecompute) method = Method::kRecompute;
+    if (action.verb == Verb::kOffload || action.verb == Verb::kPrefetch) method = Method::kSwap;
+    if (action.verb == Verb::kDrop || action.verb == Verb::kRecompute) {
+      method = step.values[action.value].producer ? Method::kRecompute : Method::kSwap;
+    }
   }
   const IdVector<ValueId, double> costs = ShareCosts(step, outcome);
+  IdVector<ValueId, std::optional<PlannedValue::Reader>> readers(step.values.size());
+  for (OpId op(step.ops.end_id().index - 1); op; --op.index) {
+    for (int32_t input = 0; const ValueId id : step.ops[op].reads) readers[id] = {op, input++};
+  }
   std::vector<PlannedValue> values;
   for (ValueId id(0); id < step.values.end_id(); ++id.index) {
     const std::optional<Method> method = methods[id];
     if (!method) continue;
     const StepValue& value = step.values[id];
-    const ValueList& outputs = step.ops[value.producer].outputs;
+    const ValueList& outputs = value.producer ? step.ops[value.producer].outputs : ValueList();
     values.push_back(
         {.id = id,
          .producer = value.producer,
          .output = static_cast<int32_t>(std::ranges::find(outputs, id) - outputs.begin()),
+         .reader = value.producer ? std::nullopt : readers[id],
          .bytes = value.bytes,
          .method = *method,
          .cost_seconds = costs[id]});
@@ -272,9 +363,13 @@ absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options
   plan.peak_bytes = outcome.cost.peak_bytes;
   plan.step_seconds = outcome.cost.step_seconds;
   plan.host_bytes = outcome.cost.host_bytes;
+  plan.pages = outcome.pages;
+  plan.passes.emplace();
+  for (const Step::Pass& pass : step.passes) plan.passes->push_back(pass.begin);
   plan.lower_bound_seconds =
-      LowerBoundSeconds(step, std::max(options.budget_bytes, plan.peak_bytes),
-                        {.host_limit_bytes = planner.host_limit_bytes()});
+      outcome.pages ? step.seconds
+                    : LowerBoundSeconds(step, std::max(options.budget_bytes, plan.peak_bytes),
+                                        {.host_limit_bytes = planner.host_limit_bytes()});
   plan.unplanned_peak_bytes = step.peak_bytes;
   plan.unplanned_step_seconds = step.seconds;
   plan.start_bytes = step.ops.front().start_bytes;

@@ -20,6 +20,7 @@ struct Outcome {
   Choices choices;
   std::vector<Action> actions;
   Cost cost;
+  bool pages = false;
 };
 
 // Whether `a` is closer to fitting than `b`, or fits as well and is faster.

@@ -1,6 +1,7 @@
 #include "planner/simulator.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "graph/status.h"
@@ -10,6 +11,7 @@ namespace lowtide::core {
 namespace {
 
 using Work = Timeline::Work;
+using What = Demands::Event::What;
 
 absl::Status Misfit(OpId op, ValueId value, const char* fault) {
   return absl::InvalidArgumentError(
@@ -20,20 +22,22 @@ absl::Status Misfit(OpId op, ValueId value, const char* fault) {
 
 class Simulation {
  public:
-  Simulation(const Step& step, std::span<const Action> actions, Timeline* timeline)
-      : step_(step), actions_(actions), timeline_(timeline), states_(step.values.size()) {}
+  Simulation(const Step& step, std::span<const Action> actions, Timeline* timeline,
+             Demands* demands = nullptr)
+      : step_(step),
+        actions_(actions),
+        timeline_(timeline),
+        demands_(demands),
+        states_(step.values.size()) {}
 
   absl::StatusOr<Cost> Run() {
     LOWTIDE_RETURN_IF_ERROR(Prepare());
-    for (now_ = OpId(0); now_ < step_.ops.end_id(); ++now_.index) {
-      for (const ValueId value : step_.ops[now_].freed) EndPlainLife(value);
-      op_peak_bytes_ = 0;
-      while (next_ < actions_.size() && actions_[next_].op == now_) LOWTIDE_RETURN_IF_ERROR(Act());
-      for (const ValueId value : let_go_) Free(value);
-      let_go_.clear();
-      LOWTIDE_RETURN_IF_ERROR(RunOp());
+    if (warming_up_) {
+      const IdVector<ValueId, State> fresh = states_;
+      LOWTIDE_RETURN_IF_ERROR(RunStep());
+      Restart(fresh);
     }
-    cost_.step_seconds = std::max(compute_, host_);
+    LOWTIDE_RETURN_IF_ERROR(RunStep());
     return cost_;
   }
 
@@ -47,6 +51,57 @@ class Simulation {
     bool arriving = false;
   };
 
+  absl::Status RunStep() {
+    if (timeline_ != nullptr) *timeline_ = {};
+    for (now_ = OpId(0); now_ < step_.ops.end_id(); ++now_.index) {
+      for (const ValueId value : step_.ops[now_].freed) EndPlainLife(value);
+      op_peak_bytes_ = 0;
+      while (next_ < actions_.size() && actions_[next_].op == now_) LOWTIDE_RETURN_IF_ERROR(Act());
+      for (const ValueId value : let_go_) Free(value);
+      let_go_.clear();
+      LOWTIDE_RETURN_IF_ERROR(RunOp());
+    }
+    cost_.step_seconds = std::max(compute_, host_);
+    return absl::OkStatus();
+  }
+
+  // What lasts is where the last step left it, and copies that it started go on.
+  void Restart(IdVector<ValueId, State> fresh) {
+    const double seconds = std::exchange(cost_, {}).step_seconds;
+    extra_bytes_ = host_bytes_ = 0;
+    for (ValueId id(0); id < step_.values.end_id(); ++id.index) {
+      const StepValue& value = step_.values[id];
+      if (!value.becomes) continue;
+      const State& last = states_[id];
+      State& first = fresh[value.becomes];
+      first = {last.copied_at - seconds,
+               first.last_rerun,
+               last.present,
+               false,
+               last.on_host,
+               last.arriving};
+      extra_bytes_ -= first.present ? 0 : value.bytes;
+      host_bytes_ += first.on_host ? value.bytes : 0;
+    }
+    states_ = std::move(fresh);
+    cost_.host_bytes = host_bytes_;
+    copy_out_ -= seconds;
+    copy_in_ -= seconds;
+    host_ = compute_ = 0;
+    next_ = 0;
+    warming_up_ = false;
+  }
+
+  void Note(What what, ValueId id) {
+    if (demands_ == nullptr) return;
+    demands_->events.push_back({what, id, static_cast<int32_t>(demands_->moments.size())});
+  }
+
+  void NoteMoment(size_t action, int64_t unplanned_bytes, double start, bool quiet) {
+    if (demands_ == nullptr) return;
+    demands_->moments.push_back({now_, action, unplanned_bytes + extra_bytes_, start, quiet});
+  }
+
   absl::Status Prepare() {
     OpId previous(0);
     for (const Action& action : actions_) {
@@ -56,7 +111,8 @@ class Simulation {
       }
       previous = action.op;
       const OpId producer = step_.values[action.value].producer;
-      if (!producer || producer >= action.op) {
+      warming_up_ |= !producer;
+      if (producer >= action.op || (!producer && action.verb == Verb::kRecompute)) {
         return Misfit(action.op, action.value, "has not been made");
       }
       if (action.verb != Verb::kRecompute) continue;
@@ -66,7 +122,6 @@ class Simulation {
         states_[input].last_rerun = action.op;
       }
     }
-    if (timeline_ != nullptr) *timeline_ = {};
     return absl::OkStatus();
   }
 
@@ -77,6 +132,7 @@ class Simulation {
   }
 
   void Free(ValueId id) {
+    Note(What::kFreed, id);
     SetPresent(id, false);
     GiveUpCopy(id);
   }
@@ -128,11 +184,12 @@ class Simulation {
   }
 
   absl::Status Read(ValueId id) {
-    const State& state = states_[id];
+    State& state = states_[id];
     if (!state.present) return Misfit(now_, id, "is read but is not on the device");
-    if (state.arriving) {
+    Note(What::kRead, id);
+    if (std::exchange(state.arriving, false)) {
       WaitUntil(state.copied_at);
-      GiveUpCopy(id);
+      if (!step_.values[id].keeps_home) GiveUpCopy(id);
     }
     return absl::OkStatus();
   }
@@ -148,20 +205,24 @@ class Simulation {
       state.held = false;
       if (now_ >= value.freed) Free(id);
     } else if (verb == Verb::kPrefetch) {
+      if (warming_up_ && state.present) return absl::OkStatus();
       if (state.present || !state.on_host) return Misfit(op, id, "has no copy to bring back");
       SetPresent(id, true);
       state.arriving = true;
       Reach(step_.ops[now_].start_bytes);
       Copy(Work::kCopyIn, id, value.in_seconds, copy_in_);
     } else if (!state.present) {
-      return Misfit(op, id, "is not on the device");
+      if (!value.unused) return Misfit(op, id, "is not on the device");
     } else if (verb == Verb::kHold) {
       state.held = true;
+      Note(What::kHeld, id);
     } else if (verb == Verb::kOffload) {
-      if (!std::exchange(state.on_host, true)) host_bytes_ += value.bytes;
-      cost_.host_bytes = std::max(cost_.host_bytes, host_bytes_);
-      Copy(Work::kCopyOut, id, value.out_seconds, copy_out_);
-    } else {
+      if (std::exchange(state.on_host, true)) return absl::OkStatus();
+      cost_.host_bytes = std::max(cost_.host_bytes, host_bytes_ += value.bytes);
+      // What no op reads has left before the step.
+      if (!value.unused) Copy(Work::kCopyOut, id, value.out_seconds, copy_out_);
+    } else if (value.producer || state.on_host) {  // Or its copy is of the step before the first.
+      Note(What::kDropped, id);
       if (state.on_host) WaitUntil(state.copied_at);
       SetPresent(id, false);
     }
@@ -195,12 +256,15 @@ class Simulation {
         cloned_bytes -= step_.values[output].bytes;
       }
     }
-    Reach(step_.ops[now_].start_bytes + op.rerun_bytes + cloned_bytes);
-    for (const Action& output : outputs) SetPresent(output.value, true);
-
     const double seconds = op.rerun_seconds + step_.CloneSeconds(cloned_bytes);
     cost_.recompute_seconds += seconds;
     const double start = Compute(seconds);
+
+    const int64_t bytes = step_.ops[now_].start_bytes + op.rerun_bytes + cloned_bytes;
+    Reach(bytes);
+    for (const Action& output : outputs) Note(What::kMade, output.value);
+    NoteMoment(listed, bytes, start, /*quiet=*/false);
+    for (const Action& output : outputs) SetPresent(output.value, true);
     Record(Work::kRerun, producer, first, start, compute_);
     return absl::OkStatus();
   }
@@ -209,15 +273,22 @@ class Simulation {
     const StepOp& op = step_.ops[now_];
     SpendOnHost(op.host_seconds);
     for (const ValueId value : op.wanted) LOWTIDE_RETURN_IF_ERROR(Read(value));
+    for (const ValueId value : op.reads) {
+      if (now_ < step_.values[value].freed) LOWTIDE_RETURN_IF_ERROR(Read(value));
+    }
     int64_t cloned_bytes = 0;
-    if (op.overwritten_bytes > 0) {
-      for (const ValueId output : op.outputs) {
-        const ValueId old = step_.values[output].overwrites;
-        if (old && states_[old].held) cloned_bytes += step_.values[old].bytes;
-      }
+    for (const ValueId output : op.outputs) {
+      const ValueId old = step_.values[output].overwrites;
+      if (old && now_ < step_.values[old].freed) LOWTIDE_RETURN_IF_ERROR(Read(old));
+      Note(old ? What::kWritten : What::kMade, output);
+      if (!old) continue;
+      if (states_[old].on_host) WaitUntil(states_[old].copied_at);
+      GiveUpCopy(old);
+      if (states_[old].held) cloned_bytes += step_.values[old].bytes;
     }
     Reach(op.peak_bytes + cloned_bytes);
     const double start = Compute(op.device_seconds + step_.CloneSeconds(cloned_bytes));
+    NoteMoment(next_, op.peak_bytes + cloned_bytes, start, op.quiet);
     Record(Work::kOp, now_, ValueId(), start, compute_);
 
     if (!cost_.peak_op || op_peak_bytes_ > cost_.peak_bytes) {
@@ -231,6 +302,8 @@ class Simulation {
   const Step& step_;
   std::span<const Action> actions_;
   Timeline* timeline_;
+  Demands* demands_;
+  bool warming_up_ = false;  // In the first of two steps.
   IdVector<ValueId, State> states_;
   std::vector<ValueId> let_go_;  // Values with no producer that were kept for this op's reruns.
   OpId now_;
@@ -253,6 +326,13 @@ class Simulation {
 absl::StatusOr<Cost> Simulate(const Step& step, std::span<const Action> actions,
                               Timeline* timeline) {
   return Simulation(step, actions, timeline).Run();
+}
+
+absl::StatusOr<Demands> TraceDemands(const Step& step, std::span<const Action> actions) {
+  Demands demands;
+  LOWTIDE_ASSIGN_OR_RETURN(const Cost cost, Simulation(step, actions, nullptr, &demands).Run());
+  demands.seconds = cost.step_seconds;
+  return demands;
 }
 
 absl::StatusOr<Cost> Simulate(const Profile& profile, std::span<const Action> actions,

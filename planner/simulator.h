@@ -37,14 +37,45 @@ struct Timeline {
   std::vector<int64_t> peak_bytes;  // For each op, the highest during it and the actions before it.
 };
 
-// Predicts one step under `actions`. Fails if they read a value that is not there.
+// Predicts one step under `actions`. Fails if they read a value that is not there. If they move
+// what is older than the step, it is the second of two in a row.
 absl::StatusOr<Cost> Simulate(const Profile& profile, std::span<const Action> actions,
                               Timeline* timeline = nullptr);
+
+// What a step needs on the device, and when. A moment is a rerun or an op.
+struct Demands {
+  struct Moment {
+    OpId op;
+    size_t action = 0;  // Those before this one come first.
+    int64_t bytes = 0;
+    double start_seconds = 0;
+    bool quiet = false;
+  };
+  struct Event {
+    enum class What : uint8_t {
+      kMade,
+      kRead,
+      kHeld,     // It must stay for this moment, though it is not read.
+      kWritten,  // The value takes the place of the one that it overwrites.
+      kFreed,    // This and the next are before the moment.
+      kDropped,
+    };
+    What what = What::kRead;
+    ValueId value;
+    int32_t moment = 0;
+  };
+  std::vector<Moment> moments;
+  std::vector<Event> events;  // In order.
+  double seconds = 0;
+};
 
 // The same, for a caller that simulates one step many times.
 struct Step;
 absl::StatusOr<Cost> Simulate(const Step& step, std::span<const Action> actions,
                               Timeline* timeline = nullptr);
+
+// For actions that copy nothing.
+absl::StatusOr<Demands> TraceDemands(const Step& step, std::span<const Action> actions);
 
 }  // namespace lowtide::core
 

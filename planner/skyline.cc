@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
+#include <numeric>
 
 namespace lowtide::core {
 
@@ -55,6 +57,15 @@ std::vector<int64_t> Skyline::Levels() const {
     added[node] = added[node / 2] + nodes_[node].added;
   }
   return {added.begin() + leaves_, added.begin() + leaves_ + size_};
+}
+
+int64_t Skyline::Most(size_t node, Range covered, Range range) const {
+  if (range.begin <= covered.begin && covered.end <= range.end) return nodes_[node].most;
+  const Slot middle = std::midpoint(covered.begin, covered.end);
+  int64_t most = std::numeric_limits<int64_t>::min();
+  if (range.begin < middle) most = Most(2 * node, {covered.begin, middle}, range);
+  if (range.end > middle) most = std::max(most, Most(2 * node + 1, {middle, covered.end}, range));
+  return most + nodes_[node].added;
 }
 
 Excess Skyline::Above(int64_t limit, Range range) const {

@@ -24,6 +24,7 @@ class Skyline {
   void Add(Range range, int64_t bytes);
 
   int64_t peak() const { return nodes_[1].most; }
+  int64_t Most(Range range) const { return Most(1, {0, leaves_}, range); }
   std::vector<int64_t> Levels() const;
   // Also takes time for each place where the skyline crosses `limit`.
   Excess Above(int64_t limit, Range range) const;
@@ -43,6 +44,7 @@ class Skyline {
 
   void Raise(size_t node, Slot width, int64_t bytes);
   void Gather(size_t node, Slot width);
+  int64_t Most(size_t node, Range covered, Range range) const;
   void Measure(size_t node, Range covered, int64_t limit, Range range, Excess& excess) const;
 
   mutable int64_t visits_ = 0;

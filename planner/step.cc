@@ -1,6 +1,8 @@
 #include "planner/step.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "graph/lifetime.h"
 #include "graph/plan.h"
@@ -74,6 +76,8 @@ void DigestOps(const Profile& profile, Step& step) {
     const bool relaunches = step.asynchronous && from.name == kRegionForward;
     op.launch_seconds = std::max(kLaunchSeconds, relaunches ? op.host_seconds : 0);
     op.inputs.assign(from.rerun_inputs().begin(), from.rerun_inputs().end());
+    op.reads.assign(from.inputs.begin(), from.inputs.end());
+    op.quiet = from.name.starts_with("aten::empty") || from.name.starts_with("aten::new_empty");
     op.outputs.assign(from.outputs.begin(), from.outputs.end());
     int64_t fresh_bytes = 0;
     for (const ValueId output : from.outputs) {
@@ -164,6 +168,45 @@ void MergeBusyRanges(StepValue& value) {
   value.busy.resize(last + 1);
 }
 
+// What holds for all versions of a storage.
+void DigestStorages(const Graph& graph, Step& step) {
+  IdVector<ValueId, uint8_t> read(step.values.size());
+  for (const StepOp& op : step.ops) {
+    for (const ValueId input : op.reads) read[input] = 1;
+  }
+  for (ValueId first(0); first < step.values.end_id(); ++first.index) {
+    if (step.values[first].overwrites) continue;
+    std::vector<ValueId> versions = {first};
+    while (const OpId op = step.values[versions.back()].overwriter) {
+      versions.push_back(*std::ranges::find(step.ops[op].outputs, versions.back(),
+                                            [&](ValueId id) { return graph[id].overwrites; }));
+    }
+    Paging paging = step.values[first].out_seconds > 0 ? Paging::kFreely : Paging::kNever;
+    for (const ValueId id : versions) {
+      paging = std::min(paging, graph[id].paging.value_or(Paging::kNever));
+      if (graph[id].bytes != graph[first].bytes) paging = Paging::kNever;
+    }
+    const OpId producer = graph[first].producer;
+    for (const ValueId id : versions) {
+      step.values[id].paging = paging;
+      step.values[id].keeps_home = !producer || !IsForward(graph[producer].phase);
+    }
+    step.values[first].unused = !producer && read[first] == 0 && versions.size() == 1;
+    StepValue& last = step.values[versions.back()];
+    if (!producer && last.freed == graph.end()) last.becomes = first;
+  }
+}
+
+void FindPasses(const Graph& graph, Step& step) {
+  std::optional<OpId> begin;
+  for (OpId op(0); op < graph.end(); ++op.index) {
+    if (!begin && IsForward(graph[op].phase)) begin = op;
+    if (begin && graph[op].phase == Phase::kBackward) {
+      step.passes.push_back({*std::exchange(begin, std::nullopt), op});
+    }
+  }
+}
+
 bool CanFeedRerun(const StepValue& source, OpId reader) {
   if (reader >= source.freed) return false;
   if (!source.producer) return source.stable && (!source.overwriter || source.overwriter > reader);
@@ -210,6 +253,8 @@ Step Digest(const Profile& profile, HostTimes host) {
   for (ValueId id(0); id < step.values.end_id(); ++id.index) {
     DigestValue(profile.graph[id], profile.device, end, step.values[id]);
   }
+  DigestStorages(profile.graph, step);
+  FindPasses(profile.graph, step);
 
   for (OpId id(0); id < end; ++id.index) {
     for (const ValueId input : profile.graph[id].inputs) {

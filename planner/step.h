@@ -59,10 +59,12 @@ struct StepOp {
   int64_t peak_bytes = 0;
   int64_t rerun_bytes = 0;        // What a rerun needs on top, if it works in place where it did.
   int64_t overwritten_bytes = 0;  // What it needs besides if it works on copies.
+  ValueList reads;                // The op's own inputs.
   ValueList inputs;               // Of a rerun.
   ValueList outputs;
-  ValueList wanted;  // Saved values that the program takes up again here.
-  ValueList freed;   // What plain PyTorch has freed since the op before.
+  ValueList wanted;    // Saved values that the program takes up again here.
+  bool quiet = false;  // Nothing that the program has may move just before it.
+  ValueList freed;     // What plain PyTorch has freed since the op before.
 };
 
 struct StepValue {
@@ -79,6 +81,12 @@ struct StepValue {
   bool stable = false;
   bool swappable = false;
   bool recomputable = false;  // Also as far as its sources are concerned.
+  Paging paging = Paging::kNever;
+  bool keeps_home = false;  // Its copy on the host outlasts a read.
+  bool unused = false;      // Older than the step, and no op reads it.
+  // For what lasts from step to step: the first version of its storage, which this one is to the
+  // next step.
+  ValueId becomes;
 };
 
 struct Step {
@@ -88,6 +96,11 @@ struct Step {
   double seconds = 0;  // Unplanned.
   int64_t peak_bytes = 0;
   Slot peak_slot = 0;
+  struct Pass {
+    OpId begin;
+    OpId turn;  // Where its backward begins.
+  };
+  std::vector<Pass> passes;
   // How much of a second of work for each shows in the step's time. On a GPU the slower one counts.
   double device_weight = 1;
   double host_weight = 1;

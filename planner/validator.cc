@@ -15,18 +15,23 @@ namespace {
 
 class Validator {
  public:
-  Validator(const Graph& graph, const std::vector<Action>& actions)
-      : graph_(graph), actions_(actions) {
+  // `before` has run the step before this one.
+  Validator(const Graph& graph, const Plan& plan, const Validator* before)
+      : graph_(graph),
+        actions_(plan.actions),
+        pages_(plan.pages.value_or(false)),
+        first_(pages_ && before == nullptr) {
     for (ValueId id(0); id.index < std::ssize(graph.values); ++id.index) {
       const Value& value = graph[id];
       freed_at_[Freed(id)].push_back(id);
       if (value.overwrites) overwriter_[value.overwrites] = value.producer;
+      if (before != nullptr && Freed(id) == graph.end()) Inherit(*before, id);
       for (const Span& span : value.unpacked) {
         const OpId last(std::min(span.end, Freed(id)).index - 1);
         unpacked_at_[std::min(span.begin, last)].push_back(id);
       }
     }
-    for (const Action& action : actions) {
+    for (const Action& action : actions_) {
       if (action.verb != Verb::kRecompute) continue;
       last_recompute_[action.value] = action.op;
       for (const ValueId input : Sources(action.value)) {
@@ -39,7 +44,8 @@ class Validator {
     for (now_ = OpId(0); now_ < graph_.end() && fault_.empty(); ++now_.index) RunMoment();
     for (const auto& [id, bytes] : extra_) Require(bytes <= 0, id, "is never released");
     for (const ValueId id : held_) Require(false, id, "is never released");
-    if (fault_.empty() && (peak_bytes_ != plan.peak_bytes || most_host_ != plan.host_bytes)) {
+    if (fault_.empty() && !first_ &&
+        (peak_bytes_ != plan.peak_bytes || most_host_ != plan.host_bytes)) {
       fault_ = absl::StrFormat("it takes %d bytes and %d on the host, but says %d and %d",
                                peak_bytes_, most_host_, plan.peak_bytes, plan.host_bytes);
     }
@@ -51,6 +57,29 @@ class Validator {
   void Require(bool condition, ValueId id, const char* fault) {
     if (condition || !fault_.empty()) return;
     fault_ = absl::StrFormat("at op %d, value %d %s", now_.index, id.index, fault);
+  }
+
+  ValueId FirstVersion(ValueId id) const {
+    while (graph_[id].overwrites) id = graph_[id].overwrites;
+    return id;
+  }
+
+  void Inherit(const Validator& before, ValueId last) {
+    const ValueId first = FirstVersion(last);
+    if (graph_[first].producer || before.overwriter_.contains(last)) return;
+    if (before.dropped_.contains(last)) dropped_.insert(first);
+    if (before.arriving_.contains(last)) arriving_.insert(first);
+    if (before.on_host_.contains(last)) {
+      on_host_.insert(first);
+      most_host_ = host_bytes_ += graph_[first].bytes;
+    }
+    Recount(first);
+  }
+
+  bool MayLeave(ValueId id) const {
+    const bool pageable = pages_ && graph_[id].paging > Paging::kNever;
+    // What no op reads stays away from step to step.
+    return (OnDevice(id) || (pageable && !graph_[id].producer)) && (pageable || !ProgramHas(id));
   }
 
   OpId Freed(ValueId id) const { return graph_[id].freed ? graph_[id].freed : graph_.end(); }
@@ -84,7 +113,9 @@ class Validator {
 
   void Read(ValueId id) {
     Require(OnDevice(id), id, "is read but is not on the device");
-    if (arriving_.contains(id)) GiveUpCopy(id);
+    if (arriving_.erase(id) == 0) return;
+    const OpId made = graph_[FirstVersion(id)].producer;
+    if (made && IsForward(graph_[made].phase)) GiveUpCopy(id);
   }
 
   void Reach(int64_t bytes) { peak_bytes_ = std::max(peak_bytes_, bytes + extra_bytes_); }
@@ -104,13 +135,19 @@ class Validator {
       Recount(id);
     }
     const Op& op = graph_[now_];
-    for (const ValueId id : unpacked_at_[now_]) Read(id);
+    for (const ValueId id : unpacked_at_[now_]) {
+      if (!ProgramHas(id)) Read(id);
+    }
     for (const ValueId id : op.inputs) {
       if (now_ < Freed(id)) Read(id);
     }
     int64_t copies = 0;
     for (const ValueId id : op.outputs) {
-      if (held_.contains(graph_[id].overwrites)) copies += graph_[graph_[id].overwrites].bytes;
+      const ValueId old = graph_[id].overwrites;
+      if (!old) continue;
+      if (now_ < Freed(old)) Read(old);
+      GiveUpCopy(old);
+      if (held_.contains(old)) copies += graph_[old].bytes;
     }
     Reach(Top(op) + copies);
   }
@@ -141,19 +178,21 @@ class Validator {
         held_.insert(id);
         break;
       case Verb::kOffload:
-        Require(OnDevice(id) && !ProgramHas(id), id, "cannot be offloaded");
-        Require(on_host_.insert(id).second, id, "is offloaded twice");
-        host_bytes_ += graph_[id].bytes;
+        Require(MayLeave(id), id, "cannot be offloaded");
+        Require(pages_ || !on_host_.contains(id), id, "is offloaded twice");
+        if (on_host_.insert(id).second) host_bytes_ += graph_[id].bytes;
         most_host_ = std::max(most_host_, host_bytes_);
         break;
       case Verb::kDrop:
-        Require(OnDevice(id) && !ProgramHas(id) && !arriving_.contains(id), id,
-                "cannot be dropped");
+        if (first_ && !graph_[id].producer && !on_host_.contains(id)) break;
+        Require(MayLeave(id) && !arriving_.contains(id), id, "cannot be dropped");
+        Require(on_host_.contains(id) || !ProgramHas(id), id, "cannot be dropped");
         Require(on_host_.contains(id) || graph_[id].recomputable, id, "is lost");
         if (!on_host_.contains(id) && last_recompute_[id] >= now_) Arm(id);
         dropped_.insert(id);
         break;
       case Verb::kPrefetch:
+        if (first_ && OnDevice(id)) break;
         Require(on_host_.contains(id) && dropped_.erase(id) > 0, id, "cannot be prefetched");
         arriving_.insert(id);
         Recount(id);
@@ -213,10 +252,12 @@ class Validator {
 
   const Graph& graph_;
   const std::vector<Action>& actions_;
+  bool pages_;
+  bool first_;  // Of two steps, and with everything on the device as it begins.
   std::map<OpId, std::vector<ValueId>> freed_at_, unpacked_at_;
   std::map<ValueId, OpId> overwriter_, last_recompute_, kept_until_;
 
-  OpId now_;
+  OpId now_{0};
   size_t next_ = 0;
   std::set<ValueId> held_, dropped_, recomputed_, on_host_, arriving_, armed_;
   std::vector<ValueId> let_go_;
@@ -236,11 +277,20 @@ absl::Status Validate(const Profile& profile, const Plan& plan) {
   const bool matches =
       plan.ops.size() == graph.ops.size() &&
       std::ranges::all_of(plan.values, [&](const PlannedValue& value) {
+        if (value.id.index >= std::ssize(graph.values)) return false;
+        if (!value.producer) {
+          if (!value.reader) return !graph[value.id].producer;
+          const std::vector<ValueId>& inputs = graph[value.reader->op].inputs;
+          return value.reader->input < std::ssize(inputs) &&
+                 inputs[value.reader->input] == value.id;
+        }
         const std::vector<ValueId>& outputs = graph[value.producer].outputs;
         return value.output < std::ssize(outputs) && outputs[value.output] == value.id;
       });
   if (!matches) return absl::FailedPreconditionError("The plan was made from another profile.");
-  return Validator(graph, plan.actions).Run(plan);
+  Validator first(graph, plan, nullptr);
+  LOWTIDE_RETURN_IF_ERROR(first.Run(plan));
+  return plan.pages.value_or(false) ? Validator(graph, plan, &first).Run(plan) : absl::OkStatus();
 }
 
 }  // namespace lowtide::core

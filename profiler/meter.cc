@@ -5,7 +5,7 @@
 #include "graph/status.h"
 #include "graph/units.h"
 #include "profiler/timers.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 
@@ -14,21 +14,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kPlainSteps = 5;
+constexpr int64_t kFullSpeedBytes = 32 * kMiB;
 
 double SecondsUntilDone(c10::Device device, Clock::time_point start) {
   Synchronize(device);
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-// A profile times copies no larger than its own values, which says little about a larger batch's.
-absl::Status RetimeLink(c10::Device device, const ProfileOptions& options, DeviceInfo& info) {
-  constexpr int64_t kFullSpeedBytes = 32 * kMiB;
-  const int64_t room_bytes = options.ceiling_bytes.value_or(0) - AllocatedBytes(device);
-  if (room_bytes < kMiB) return absl::OkStatus();
-  LOWTIDE_ASSIGN_OR_RETURN(const std::shared_ptr<SwapTier> tier,
-                           SwapTier::Create(device, info.host_limit_bytes, options.swap_dir));
-  info.link = TimeLink(*tier, std::min(kFullSpeedBytes, room_bytes / 2));
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -40,8 +30,11 @@ absl::StatusOr<Profile> ProfileProbe(const std::function<void()>& step, const Su
   const int64_t device_bytes = BudgetSpec().Resolve(0, CapacityBytes(device));
   options.ceiling_bytes = std::min(device_bytes, budget_bytes.value_or(device_bytes));
   options.timed_steps = 1;
+  // The step's own values say little about a larger batch's.
+  if (*options.ceiling_bytes >= 8 * kMiB) {
+    options.link_probe_bytes = std::min(kFullSpeedBytes, *options.ceiling_bytes / 8);
+  }
   LOWTIDE_ASSIGN_OR_RETURN(Profile profile, ProfileStep(step, subject, options));
-  LOWTIDE_RETURN_IF_ERROR(RetimeLink(device, options, profile.device));
   if (profile.steps.empty()) return profile;
   profile.steps.resize(kPlainSteps);
   Synchronize(device);

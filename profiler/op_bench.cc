@@ -15,9 +15,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "profiler/timers.h"
-#include "runtime/backend.h"
-#include "runtime/device.h"
-#include "runtime/interception.h"
+#include "runtime/hooks/dispatcher.h"
+#include "runtime/memory/backend.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -75,7 +75,7 @@ bool Describe(const c10::IValue& value, std::string& text) {
   return true;
 }
 
-std::string Settings(c10::Device device) {
+std::string DescribeSettings(c10::Device device) {
   const at::Context& context = at::globalContext();
   const auto precision = [&](at::Float32Backend backend, at::Float32Op op) {
     return at::precision2str(context.float32Precision(backend, op));
@@ -180,7 +180,7 @@ void OpBench::BeforeKernel(const Call& call) {
   }
   const OpKey key{.op = c10::toString(call.op.handle.operator_name()),
                   .arguments = arguments,
-                  .settings = Settings(device_),
+                  .settings = DescribeSettings(device_),
                   .device = device_name_,
                   .torch_version = absl::StrCat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR, ".",
                                                 TORCH_VERSION_PATCH)};

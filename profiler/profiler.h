@@ -28,6 +28,8 @@ struct ProfileOptions {
   std::function<void(int64_t done, int64_t total)> progress = nullptr;
   // If given, it watches one more step, and fills in Op::alone_seconds.
   OpBench* op_bench = nullptr;
+  // The link is timed with a copy of this size; by default, of the step's largest value.
+  int64_t link_probe_bytes = 0;
 };
 
 // Every call of `step` really happens: a caller that wants no trace of them restores its own state.

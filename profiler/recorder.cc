@@ -1,8 +1,6 @@
 #include "profiler/recorder.h"
 
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/function_hook.h>
 #include <torch/version.h>
 
 #include <algorithm>
@@ -15,7 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "graph/units.h"
-#include "runtime/device.h"
+#include "runtime/follower.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -63,29 +62,10 @@ std::string DescribeArguments(const Call& call) {
   return text;
 }
 
-class AfterNode final : public torch::autograd::FunctionPostHook {
- public:
-  explicit AfterNode(std::function<void()> call) : call_(std::move(call)) {}
-
-  torch::autograd::variable_list operator()(
-      const torch::autograd::variable_list& outputs,
-      const torch::autograd::variable_list& /*inputs*/) override {
-    call_();
-    return outputs;
-  }
-
- private:
-  std::function<void()> call_;
-};
-
 }  // namespace
 
 Recorder::Recorder(const Subject& subject, c10::Device device)
     : subject_(subject), device_(device), serial_(++recordings), timer_(device) {}
-
-Recorder::~Recorder() {
-  for (const auto& [parameter, unhook] : unhooks_) unhook();
-}
 
 ValueId Recorder::IdOf(const Tracked& value) const {
   return value.recording == serial_ && !overflowed() ? value.recorded : ValueId();
@@ -110,6 +90,10 @@ ValueId Recorder::AddValue(const TrackedPtr& value, const at::TensorBase& tensor
   watches_.push_back({.value = value});
   latest_[tensor.storage().unsafeGetStorageImpl()] = id;
   if (!value->weight || !value->external) WatchProgram(id);
+  if (const BufferPtr& buffer = value->buffer) {
+    chains_.try_emplace(buffer, Chain{buffer, buffer->trips, buffer->exposed})
+        .first->second.values.push_back(id);
+  }
   return id;
 }
 
@@ -129,8 +113,12 @@ void Recorder::PollProgram() {
     Value& value = graph_[id];
     if (!value.released) value.released = now;
     if (!value.unpacked.empty() && !value.unpacked.back().end) value.unpacked.back().end = now;
-    if (!tracked || tracked->slots.empty()) value.freed = now;
-    if (tracked && tracked->other_stream) value.saved = value.stable = false;
+    if (!tracked || tracked->saves.empty()) value.freed = now;
+    if (!tracked || !tracked->buffer) return true;
+    if (tracked->buffer->streams.size() > 1) value.stable = value.recomputable = false;
+    if (tracked->buffer->lease == Lease::kWork || tracked->buffer->lease == Lease::kLife) {
+      value.saved = false;
+    }
     return true;
   });
 }
@@ -153,6 +141,7 @@ void Recorder::Locate(Op& op) {
     Location location = subject_.locate();
     op.module = std::move(location.module);
     op.source = std::move(location.source);
+    pending_in_model_ = location.in_model;
     return;
   }
   // A view's node is charged to the op after it, and a gradient's accumulation to the op before.
@@ -176,18 +165,16 @@ void Recorder::OnInput(const TrackedPtr& value, const at::TensorBase& tensor) {
     id = AddValue(value, tensor, value->weight ? Kind::kParameter : kind);
   }
   const at::TensorBase* leaf = IsForward(phase_) ? TrainedLeaf(tensor) : nullptr;
-  if (leaf != nullptr && !unhooks_.contains(leaf->unsafeGetTensorImpl())) WatchGradient(*leaf, id);
+  if (leaf != nullptr) WatchGradient(*leaf, id);
 }
 
 void Recorder::WatchGradient(const at::TensorBase& leaf, ValueId parameter) {
-  const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  if (!node) return;
-  const at::Tensor tensor(leaf);
-  const uintptr_t key = node->add_post_hook(std::make_unique<AfterNode>([this, tensor, parameter] {
+  std::unique_ptr<GradientWatch>& watch = gradient_watches_[leaf.unsafeGetTensorImpl()];
+  if (watch && !watch->ended()) return;
+  watch = std::make_unique<GradientWatch>(leaf, [this, parameter](const at::Tensor& tensor) {
     const auto bytes = static_cast<int64_t>(tensor.numel() * tensor.itemsize());
     ready_.push_back({parameter, IdOf(tensor.grad()), bytes, graph_.end()});
-  }));
-  unhooks_[leaf.unsafeGetTensorImpl()] = [node, key] { node->del_post_hook(key); };
+  });
 }
 
 void Recorder::BeforeKernel(const Call& call) {
@@ -221,7 +208,12 @@ void Recorder::AfterOp(const SeenOp& seen) {
     pending_.shortcut = std::move(shortcut);
   }
   for (const SeenOp::Output& output : seen.outputs) AddOutput(output);
+  if (std::ranges::any_of(seen.outputs,
+                          [](auto& output) { return output.value->recipe != nullptr; })) {
+    for (const ValueId input : pending_.inputs) watches_[input.index].read = true;
+  }
   graph_.ops.push_back(std::move(pending_));
+  in_model_.push_back(pending_in_model_);
 }
 
 void Recorder::AddOutput(const SeenOp::Output& output) {
@@ -232,7 +224,7 @@ void Recorder::AddOutput(const SeenOp::Output& output) {
   Value& value = graph_[id];
   value.producer = graph_.end();
   value.recomputable = output.value->recipe != nullptr;
-  value.saved = !output.value->slots.empty();
+  value.saved = !output.value->saves.empty();
   if (!before) return;
 
   Value& old = graph_[before];
@@ -262,15 +254,77 @@ void Recorder::OnUnpacked(const TrackedPtr& value) {
 
 void Recorder::OnUnsaved(const Tracked& value) {
   const ValueId id = IdOf(value);
-  if (id && value.slots.empty() && !watches_[id.index].in_program) graph_[id].freed = graph_.end();
+  if (id && value.saves.empty() && !watches_[id.index].in_program) graph_[id].freed = graph_.end();
 }
 
-void Recorder::OnSpoiled(const TrackedPtr& value, bool was_read) {
+void Recorder::OnSpoiled(const TrackedPtr& value) {
   const ValueId id = IdOf(*value);
   if (!id) return;
   graph_[id].recomputable = false;
-  if (was_read) graph_[id].stable = false;
+  if (watches_[id.index].read) graph_[id].stable = false;
   watches_[id.index].value = value;
+  if (const auto chain = chains_.find(value->buffer); chain != chains_.end()) {
+    CheckLease(chain->second);
+  }
+}
+
+// A pointer that is taken after backward is a checkpoint's, or a raw optimizer's, which does well
+// enough on the host's memory.
+void Recorder::CheckLease(Chain& chain) const {
+  const BufferPtr buffer = chain.buffer.lock();
+  if (!buffer) return;
+  const bool tripped = std::exchange(chain.trips, buffer->trips) != buffer->trips;
+  chain.exposed = buffer->exposed;
+  chain.fixed |= buffer->lease > Lease::kStep || (tripped && phase_ != Phase::kOptimizer);
+}
+
+void Recorder::OnPhase(Phase phase) {
+  for (auto& [buffer, chain] : chains_) CheckLease(chain);
+  phase_ = phase;
+}
+
+void Recorder::OnStepEnd(Pager& pager) {
+  if (overflowed()) return;
+  pager.PollAll();
+  // What no op has met is in the way all the same.
+  for (const BufferPtr& buffer : pager.All()) {
+    if (chains_.contains(buffer) || buffer->bytes < pager.least_paged_bytes()) continue;
+    const ValueId id(std::ssize(graph_.values));
+    Value& idle = graph_.values.emplace_back();
+    idle.kind = Kind::kTemporary;
+    idle.dtype = TypeName(c10::kByte);
+    idle.shape = {buffer->bytes};
+    idle.bytes = buffer->counted_bytes;
+    watches_.emplace_back();
+    chains_.emplace(buffer, Chain{.buffer = buffer, .trips = buffer->trips, .values = {id}});
+  }
+  OnPhase(phase_);
+  for (const auto& [buffer, chain] : chains_) {
+    const Value& first = graph_[chain.values.front()];
+    if (!first.producer) lasting_.emplace_back(chain.values.front(), buffer);
+    Paging paging = chain.exposed ? Paging::kIfNeeded : Paging::kFreely;
+    if (chain.fixed || first.bytes < pager.least_paged_bytes()) paging = Paging::kNever;
+    for (const ValueId id : chain.values) graph_[id].paging = paging;
+  }
+}
+
+// The loss begins where the model returns for the last time before backward.
+void Recorder::MarkLoss() {
+  if (std::ranges::count(graph_.ops, Phase::kLoss, &Op::phase) > 0 ||
+      std::ranges::count(in_model_, true) == 0) {
+    return;
+  }
+  size_t after_model = 0;  // The first op that is not the model's, if this pass has had one.
+  for (size_t op = 0; op < graph_.ops.size(); ++op) {
+    if (IsForward(graph_.ops[op].phase)) {
+      if (in_model_[op]) after_model = op + 1;
+      continue;
+    }
+    for (; after_model > 0 && after_model < op; ++after_model) {
+      graph_.ops[after_model].phase = Phase::kLoss;
+    }
+    after_model = 0;
+  }
 }
 
 void Recorder::Label(ValueId id, Kind kind, const std::string& name) {
@@ -303,12 +357,31 @@ void Recorder::LabelAll() {
   }
 }
 
-Profile Recorder::Finish(SwapTier& tier, int64_t room_bytes) {
+DeviceInfo Recorder::DescribeDevice() const {
+  int64_t largest_bytes = 0;
+  for (const Value& value : graph_.values) {
+    if (value.saved || value.paging > Paging::kNever)
+      largest_bytes = std::max(largest_bytes, value.bytes);
+  }
+  Follower& follower = Follower::For(device_);
+  const HostHeap::Usage host = follower.host();
+  const int64_t probe_bytes = std::max(
+      std::min({kLinkProbeBytes, largest_bytes, follower.limit_bytes() / 8}), kLeastProbeBytes);
+  // Unless the user says otherwise, activations take only half.
+  const bool exact = host.limited_by_user || !host.failure.ok();
+  return {.type = c10::DeviceTypeName(device_.type(), /*lower_case=*/true),
+          .name = DeviceName(device_),
+          .capacity_bytes = CapacityBytes(device_),
+          .host_limit_bytes = exact ? host.limit_bytes : host.limit_bytes / 2,
+          .link = TimeLink(device_, probe_bytes),
+          .host_capacity_bytes = exact ? std::nullopt : std::optional(host.limit_bytes)};
+}
+
+Profile Recorder::Finish() {
   const Unintercepted unseen;
   PollProgram();
   timer_.Fill(graph_);
   const OpId end = graph_.end();
-  int64_t largest_saved_bytes = 0;
   for (Value& value : graph_.values) {
     if (!value.released) value.released = end;
     if (!value.freed) value.freed = end;
@@ -320,9 +393,16 @@ Profile Recorder::Finish(SwapTier& tier, int64_t room_bytes) {
       }
       value.saved = false;
     }
-    if (value.saved) largest_saved_bytes = std::max(largest_saved_bytes, value.bytes);
   }
   LabelAll();
+  MarkLoss();
+  for (const auto& [id, weak] : lasting_) {
+    // Whoever has had an input's address may be filling it for the next step.
+    const BufferPtr buffer = weak.lock();
+    if (buffer && buffer->trips > 0 && graph_[id].kind == Kind::kInput) {
+      graph_[id].paging = Paging::kNever;
+    }
+  }
 
   int64_t adopted_later = 0;
   for (OpId op(end.index - 1); op; --op.index) {
@@ -343,14 +423,9 @@ Profile Recorder::Finish(SwapTier& tier, int64_t room_bytes) {
   }
   std::ranges::reverse(profile.gradients);
 
-  const int64_t probe_bytes =
-      std::max(std::min({kLinkProbeBytes, largest_saved_bytes, room_bytes}), 4 * kKiB);
   profile.model = {.name = subject_.name, .fingerprint = Fingerprint(subject_)};
-  profile.device = {.type = c10::DeviceTypeName(device_.type(), /*lower_case=*/true),
-                    .name = DeviceName(device_),
-                    .capacity_bytes = CapacityBytes(device_),
-                    .host_limit_bytes = tier.limit_bytes(),
-                    .link = TimeLink(tier, probe_bytes)};
+  if (subject_.script_as_written) profile.model.script_as_written = true;
+  profile.device = DescribeDevice();
   profile.torch_version = TORCH_VERSION;
   profile.graph = std::move(graph_);
   return profile;

@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "runtime/device.h"
 #include "runtime/follower.h"
 #include "runtime/hash.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 
@@ -50,15 +50,15 @@ absl::Status CheckPlanIsFor(const Plan& plan, const Subject& subject) {
 }
 
 void Declare(const Subject& subject) {
-  Follower* follower = Follower::Open();
+  Follower* follower = Follower::Engaged();
   if (follower == nullptr || !subject.tensors) return;
   for (const NamedTensor& named : subject.tensors()) {
-    follower->Declare(named.tensor, /*weight=*/named.kind == Kind::kParameter);
+    follower->Declare(named.tensor, named.kind);
   }
 }
 
 void MarkPhase(Phase phase) {
-  if (Follower* follower = Follower::Open()) follower->MarkPhase(phase);
+  if (Follower* follower = Follower::Engaged()) follower->MarkPhase(phase);
 }
 
 }  // namespace lowtide::core

@@ -29,6 +29,7 @@ struct NamedTensor {
 struct Location {
   std::string module;
   std::string source;
+  bool in_model = true;
 };
 
 // Decides what the subject's compiled regions save.
@@ -60,7 +61,11 @@ struct Subject {
   bool complete = true;
   // Where the program is now. Called for each op outside backward, while measuring only.
   std::function<Location()> locate;
+  bool script_as_written = false;  // As in ModelInfo.
   std::shared_ptr<Partitioner> partitioner = nullptr;
+  // Around each step under a limit.
+  std::function<void(bool measuring)> before_step = nullptr;
+  std::function<void()> after_step = nullptr;
 };
 
 // The subject's ModelInfo::fingerprint.
@@ -72,7 +77,7 @@ absl::Status CheckPlanIsFor(const Plan& plan, const Subject& subject);
 // The device that the subject's steps use.
 absl::StatusOr<c10::Device> ChooseDevice(const Subject& subject);
 
-// Tells the open step which tensors are the subject's.
+// Tells the runtime which tensors are the subject's.
 void Declare(const Subject& subject);
 
 // Says that the running step enters `phase`. Backward is recognized without it. Does nothing if no

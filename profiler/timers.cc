@@ -4,7 +4,9 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/device.h"
+#include "absl/cleanup/cleanup.h"
+#include "runtime/follower.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -54,11 +56,15 @@ void OpTimer::OnLeave() { resumed_ = Clock::now(); }
 
 void OpTimer::BeforeKernel(const Call& call) {
   OnEnter();
+  running_.clear();
   while (in_flight_.size() > kMostOpsAhead) ReadOldest();
+  Start(call.op.region != OpTraits::Region::kNone ? kRegionIdleWorkSeconds : kIdleWorkSeconds);
+}
+
+void OpTimer::Start(double idle_work_seconds) {
   if (in_flight_.size() < kLeastOpsAhead ||
-      in_flight_[in_flight_.size() - kLeastOpsAhead].stop.Reached()) {
-    const bool region = call.op.region != OpTraits::Region::kNone;
-    backend_.Spin(region ? kRegionIdleWorkSeconds : kIdleWorkSeconds);
+      in_flight_[in_flight_.size() - kLeastOpsAhead].back().stop.Reached()) {
+    backend_.Spin(idle_work_seconds);
   }
   start_.emplace(device_);
   if (!device_.is_cpu()) OnLeave();  // There, the call is the launch.
@@ -66,18 +72,24 @@ void OpTimer::BeforeKernel(const Call& call) {
 
 void OpTimer::AfterKernel() {
   OnEnter();
-  stop_.emplace(device_);
+  if (start_) running_.push_back({*std::exchange(start_, std::nullopt), Stamp(device_)});
 }
 
+void OpTimer::OnInterrupted() { AfterKernel(); }
+
+void OpTimer::OnResumed() { Start(kIdleWorkSeconds); }
+
 void OpTimer::AfterOp(const SeenOp& op) {
-  if (!start_ || !stop_) return;
+  if (running_.empty()) return;
   signatures_.push_back(op.signature);
   host_seconds_.push_back(std::exchange(pending_host_seconds_, 0));
-  in_flight_.push_back({*std::move(start_), *std::move(stop_)});
+  in_flight_.push_back(std::exchange(running_, {}));
 }
 
 void OpTimer::ReadOldest() {
-  device_seconds_.push_back(in_flight_.front().start.SecondsUntil(in_flight_.front().stop));
+  double& seconds = device_seconds_.emplace_back();
+  for (const Bracket& bracket : in_flight_.front())
+    seconds += bracket.start.SecondsUntil(bracket.stop);
   in_flight_.pop_front();
 }
 
@@ -144,35 +156,39 @@ StepTime PhaseTimer::Finish() const {
           .optimizer_seconds = seconds[static_cast<size_t>(Phase::kOptimizer)]};
 }
 
-std::optional<Trip> TimeTrip(SwapTier& tier, int64_t bytes) {
-  const c10::Device device = tier.device();
-  if (bytes > tier.limit_bytes()) return std::nullopt;
-  c10::Storage storage = AllocateStorage(device, bytes);
-  if (device.is_cpu()) std::memset(storage.mutable_data(), 0, bytes);
+std::optional<Trip> TimeTrip(c10::Device device, int64_t bytes) {
   std::optional<Trip> best;
-  // The first trip also pins memory or grows the file.
-  for (int trip = 0; trip < 3; ++trip) {
-    const Stamp start(device);
-    const std::unique_ptr<HostCopy> copy = tier.Offload(storage, CurrentStream(device));
-    if (!copy) break;
-    copy->Join();
-    const Stamp middle(device);
-    storage = {};
-    storage = copy->Prefetch();
-    copy->Join();
-    const Stamp end(device);
-    const Trip now{start.SecondsUntil(middle), middle.SecondsUntil(end)};
-    if (!best) best = now;
-    best = {std::min(best->out_seconds, now.out_seconds),
-            std::min(best->in_seconds, now.in_seconds)};
-  }
+  Follower::For(device).WithMemory([&](Allocator& allocator, Pager& pager) {
+    // Even a budget that nothing fits needs some measure of the link.
+    const Shortage shortage = bytes > kLeastProbeBytes ? Shortage::kRefuse : Shortage::kExceed;
+    const c10::DataPtr block = allocator.Allocate(bytes, shortage);
+    void* const home = block ? pager.heap().Take(bytes) : nullptr;
+    if (home == nullptr) return;
+    const absl::Cleanup give_back = [&] { pager.heap().Give(home, bytes); };
+    if (device.is_cpu()) std::memset(block.get(), 0, bytes);
+    const c10::Stream stream = CurrentStream(device);
+    const auto copy = [&](Way way, void* to, const void* from) {
+      const Stamp start(device);
+      pager.link().Follow(way, {&stream, 1});
+      pager.link().Await(pager.link().Copy(way, to, from, bytes), stream);
+      return start.SecondsUntil(Stamp(device));
+    };
+    pager.link().Finish();
+    // The first trip also touches the pages.
+    for (int trip = 0; trip < 3; ++trip) {
+      const Trip now{copy(Way::kOut, home, block.get()), copy(Way::kIn, block.get(), home)};
+      if (!best) best = now;
+      best = {std::min(best->out_seconds, now.out_seconds),
+              std::min(best->in_seconds, now.in_seconds)};
+    }
+  });
   return best;
 }
 
-HostLink TimeLink(SwapTier& tier, int64_t bytes) {
-  bytes = std::min(bytes, tier.limit_bytes());
-  const std::optional<Trip> tiny = TimeTrip(tier, 1);
-  const std::optional<Trip> large = tiny ? TimeTrip(tier, bytes) : std::nullopt;
+HostLink TimeLink(c10::Device device, int64_t bytes) {
+  const std::optional<Trip> tiny = TimeTrip(device, 1);
+  std::optional<Trip> large = tiny ? TimeTrip(device, bytes) : std::nullopt;
+  while (tiny && !large && bytes > 1) large = TimeTrip(device, bytes /= 2);
   if (!tiny || !large) return {};
   const double latency = std::min(tiny->out_seconds, tiny->in_seconds);
   const auto rate = [&](double seconds) {

@@ -12,10 +12,10 @@
 #include <optional>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "graph/profile.h"
-#include "runtime/backend.h"
+#include "runtime/memory/backend.h"
 #include "runtime/observer.h"
-#include "runtime/swap_tier.h"
 
 namespace lowtide::core {
 
@@ -44,6 +44,8 @@ class OpTimer : public Observer {
   void OnLeave() override;
   void BeforeKernel(const Call& call) override;
   void AfterKernel() override;
+  void OnInterrupted() override;
+  void OnResumed() override;
   void AfterOp(const SeenOp& op) override;
 
   // Gives the graph's ops their times, unless the step ran other ops than those.
@@ -55,6 +57,9 @@ class OpTimer : public Observer {
     Stamp stop;
   };
 
+  using Brackets = absl::InlinedVector<Bracket, 1>;  // More than one if it was interrupted.
+
+  void Start(double idle_work_seconds);
   void ReadOldest();
   double BracketSeconds();
 
@@ -63,8 +68,8 @@ class OpTimer : public Observer {
   std::optional<std::chrono::steady_clock::time_point> resumed_;
   double pending_host_seconds_ = 0;
   std::optional<Stamp> start_;
-  std::optional<Stamp> stop_;
-  std::deque<Bracket> in_flight_;
+  Brackets running_;
+  std::deque<Brackets> in_flight_;
   std::vector<uint64_t> signatures_;
   std::vector<double> host_seconds_;
   std::vector<double> device_seconds_;
@@ -77,7 +82,7 @@ class PhaseTimer final : public Observer {
 
   bool watches_ops() const override { return false; }
   void OnPhase(Phase phase) override { marks_.emplace_back(phase, Stamp(device_)); }
-  void OnStepEnd() override { OnPhase(Phase::kOptimizer); }
+  void OnStepEnd(Pager& /*pager*/) override { OnPhase(Phase::kOptimizer); }
 
   StepTime Finish() const;
 
@@ -93,17 +98,21 @@ class PhaseTimer final : public Observer {
   std::vector<std::pair<Phase, Stamp>> marks_;
 };
 
-// One copy to the swap tier and one back.
+// One copy to the host and one back.
+inline constexpr int64_t kLeastProbeBytes = 4096;
+
 struct Trip {
   double out_seconds = 0;
   double in_seconds = 0;
 };
 
-// None if the tier has no room for `bytes`. Allocates that much on the device.
-std::optional<Trip> TimeTrip(SwapTier& tier, int64_t bytes);
+// These need the device's follower to be engaged.
 
-// From trips of one byte and of `bytes`. All zero if the tier has no room.
-HostLink TimeLink(SwapTier& tier, int64_t bytes);
+// None if the host has no room for `bytes`. Allocates that much on the device.
+std::optional<Trip> TimeTrip(c10::Device device, int64_t bytes);
+
+// From trips of one byte and of `bytes`. All zero if the host has no room.
+HostLink TimeLink(c10::Device device, int64_t bytes);
 
 }  // namespace lowtide::core
 

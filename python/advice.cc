@@ -12,10 +12,11 @@
 #include "graph/files.h"
 #include "profiler/meter.h"
 #include "profiler/profiler.h"
+#include "python/subject.h"
 #include "report/advice_text.h"
 #include "report/page.h"
 #include "report/progress.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 
 namespace lowtide::core {
 namespace {
@@ -121,14 +122,14 @@ Advisor Advise(const py::function& measure, const std::string& batches, const st
 
 }  // namespace
 
-void BindAdvice(py::module_& module, Subject (*to_subject)(const py::object&)) {
+void BindAdvice(py::module_& module) {
   BindResults(module);
   BindMeter(module);
   module.def("advise", &Advise);
-  module.def("probe", [to_subject](const py::function& step, const py::object& object,
-                                   std::optional<int64_t> budget_bytes,
-                                   const std::string& host_limit, const std::string& swap_dir) {
-    const Subject subject = to_subject(object);
+  module.def("probe", [](const py::function& step, const py::object& object,
+                         std::optional<int64_t> budget_bytes, const std::string& host_limit,
+                         const std::string& swap_dir) {
+    const Subject subject = ToSubject(object);
     const py::gil_scoped_release no_gil;
     const auto run = [&] {
       const py::gil_scoped_acquire gil;

@@ -7,10 +7,7 @@
 
 namespace lowtide::core {
 
-struct Subject;
-
-// `to_subject` converts a lowtide._subject.Subject.
-void BindAdvice(pybind11::module_& module, Subject (*to_subject)(const pybind11::object&));
+void BindAdvice(pybind11::module_& module);
 
 }  // namespace lowtide::core
 

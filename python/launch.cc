@@ -3,22 +3,18 @@
 
 #include "python/launch.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 #include <memory>
-#include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "graph/units.h"
 #include "python/share.h"
-#include "runtime/draw.h"
 #include "runtime/region.h"
+#include "runtime/rerun/recipe.h"
 
 namespace lowtide::core {
 namespace {
@@ -28,27 +24,15 @@ using Tensors = RegionCall::Tensors;
 
 // A region that writes more than this to its inputs is not rerun: it would need copies of them.
 constexpr int64_t kMostWrittenBytes = kMiB;
-// Without a joint graph, a region is guessed to allocate this many times its largest argument.
-constexpr int64_t kGrowth = 8;
 
 // What is known of a graph that Inductor has compiled.
 struct Code {
-  int64_t number;
   RegionCall::Pass pass;
   std::vector<size_t> written;  // Places among its arguments, in order.
   bool foreign;                 // See RegionCall.
-  bool mixed;                   // It uses the CPU beside a GPU.
 };
 
 int64_t Bytes(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
-
-int64_t LargestBytes(const Tensors& tensors) {
-  int64_t bytes = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() == at::kStrided) bytes = std::max(bytes, Bytes(tensor));
-  }
-  return bytes;
-}
 
 Tensors Clones(const Tensors& tensors) {
   Tensors clones;
@@ -82,7 +66,6 @@ class Body {
     const bool forward = code.pass == RegionCall::Pass::kForward;
     region.foreign |= forward && (!numbers_only || written_bytes > kMostWrittenBytes);
     rerunnable_ = forward && !region.foreign;
-    if (rerunnable_ && code.mixed) cpu_draw_.emplace(at::detail::getDefaultCPUGenerator());
   }
 
   Tensors operator()(Tensors inputs, Tensors written, bool kept) {
@@ -93,12 +76,6 @@ class Body {
       has_run_ = true;
       return TensorsIn(result_);
     }
-    // The runtime restores only the device's generator.
-    const auto cpu_next = cpu_draw_ ? std::optional(cpu_draw_->Next()) : std::nullopt;
-    const absl::Cleanup restore = [&] {
-      if (cpu_next) cpu_next->Rewind();
-    };
-    if (cpu_draw_) cpu_draw_->Rewind();
     return TensorsIn(Run(std::move(inputs), Clones(written_before_)));
   }
 
@@ -121,15 +98,7 @@ class Body {
       arguments[i] = py::reinterpret_steal<py::object>(THPVariable_Wrap(from.back()));
       from.pop_back();
     }
-    try {
-      return compiled_(arguments);
-    } catch (const py::error_already_set& error) {
-      const py::object out_of_memory = py::module_::import("torch").attr("OutOfMemoryError");
-      if (!rerunnable_ || !error.matches(out_of_memory)) throw;
-      if (cpu_draw_) cpu_draw_->Rewind();
-      // As the runtime knows it, which may then make room and try again.
-      C10_THROW_ERROR(OutOfMemoryError, std::string(py::str(error.value())));
-    }
+    return compiled_(arguments);
   }
 
   static Tensors TensorsIn(const py::object& outputs) {
@@ -146,20 +115,16 @@ class Body {
   bool has_run_ = false;
   py::object result_;
   Tensors written_before_;
-  std::optional<Draw> cpu_draw_;
 };
 
-py::object Launch(const Code& code, std::optional<int64_t> guess_bytes, py::object compiled,
-                  const py::sequence& arguments) {
+py::object Launch(const Code& code, py::object compiled, const py::sequence& arguments) {
   RegionCall region;
   region.pass = code.pass;
   region.foreign = code.foreign;
-  region.code = code.number;
   const std::shared_ptr<Body> body = Share(Body(code, std::move(compiled), arguments, region));
   region.body = [body](Tensors inputs, Tensors written, bool kept) {
     return (*body)(std::move(inputs), std::move(written), kept);
   };
-  region.guess_bytes = guess_bytes ? *guess_bytes : kGrowth * LargestBytes(region.inputs);
   RunRegion(std::move(region));
   return body->TakeResult();
 }
@@ -172,11 +137,12 @@ void BindLaunch(py::module_& module) {
       .value("BACKWARD", RegionCall::Pass::kBackward)
       .value("INFERENCE", RegionCall::Pass::kInference);
   py::class_<Code>(module, "Code")
-      .def(py::init<int64_t, RegionCall::Pass, std::vector<size_t>, bool, bool>(),
-           py::arg("number"), py::arg("kind"), py::arg("written"), py::arg("foreign"),
-           py::arg("mixed"))
+      .def(py::init<RegionCall::Pass, std::vector<size_t>, bool>(), py::arg("kind"),
+           py::arg("written"), py::arg("foreign"))
       .def_readonly("kind", &Code::pass)
       .def("launch", &Launch);
+  module.def("always_repeats", &AlwaysRepeats);
+  module.def("searches_convolutions", &SearchesConvolutions);
 }
 
 }  // namespace lowtide::core

@@ -1,5 +1,7 @@
 #include "python/locator.h"
 
+#include <torch/csrc/jit/runtime/interpreter.h>
+
 #include <algorithm>
 #include <string_view>
 #include <utility>
@@ -17,6 +19,16 @@ std::string DirOf(const char* package) {
 template <typename T>
 py::object Steal(T* object) {
   return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+}
+
+// TorchScript calls its modules out of Python's sight. It lists them as "name(Class)::method".
+std::string WithScriptedModules(std::string path) {
+  for (const std::string& call : torch::jit::currentModuleHierarchy()) {
+    const std::string name = call.substr(0, call.find_first_of("(:"));
+    if (name == "TOP" || name == "SELF" || name == "CALL_FUNCTION") continue;
+    path += (path.empty() ? "" : ".") + name;
+  }
+  return path;
 }
 
 }  // namespace
@@ -48,9 +60,14 @@ Location Locator::Locate() {
   for (const py::object& call : calls) {
     const auto found = paths_.find(py::object(call.attr("f_locals")["self"]).ptr());
     if (found == paths_.end()) continue;
-    location.module = found->second;
+    location.module = WithScriptedModules(found->second);
+    // A loss is often a module too, but one with nothing in it.
+    const py::object outermost = calls.back().attr("f_locals")["self"];
+    location.in_model =
+        py::len(outermost.attr("_modules")) + py::len(outermost.attr("_parameters")) > 0;
     return location;
   }
+  location.in_model = !calls.empty();
   if (calls.empty()) return location;
   AddRoot(calls.back().attr("f_locals")["self"]);
   return Locate();
@@ -60,7 +77,7 @@ void Locator::AddRoot(const py::handle& module) {
   if (paths_.contains(module.ptr())) return;
   // The first root's modules go by the names in its state dict; the others' by their root's class.
   const bool first = paths_.empty();
-  roots_.append(module);
+  roots_.emplace_back(module);
   AddPaths(module, first ? "" : py::type::of(module).attr("__name__").cast<std::string>());
 }
 
@@ -73,9 +90,17 @@ void Locator::AddPaths(const py::handle& module, const std::string& path) {
   }
 }
 
-py::list Locator::TakeRoots() {
+py::list Locator::Roots() const {
+  py::list alive;
+  for (const py::weakref& root : roots_) {
+    if (const py::object module = root(); !module.is_none()) alive.append(module);
+  }
+  return alive;
+}
+
+void Locator::Clear() {
   paths_.clear();
-  return std::exchange(roots_, py::list());
+  roots_.clear();
 }
 
 }  // namespace lowtide::core

@@ -25,8 +25,9 @@ class Locator {
 
   // Paths are relative to the outermost module that is running, or to one given here.
   void AddRoot(const pybind11::handle& module);
-  // Gives up the roots, so that no model is kept alive.
-  pybind11::list TakeRoots();
+  // Those that are still alive: it keeps no model from being freed.
+  pybind11::list Roots() const;
+  void Clear();
 
   bool saw_checkpoint() const { return saw_checkpoint_; }
 
@@ -36,7 +37,7 @@ class Locator {
   pybind11::object call_code_;
   std::vector<std::string> library_dirs_;
   std::string checkpoint_file_;
-  pybind11::list roots_;
+  std::vector<pybind11::weakref> roots_;
   std::unordered_map<PyObject*, std::string> paths_;
   bool saw_checkpoint_ = false;
 };

@@ -15,15 +15,15 @@
 #include "cli/cli.h"
 #include "graph/names.h"
 #include "models/model.h"
-#include "profiler/op_bench.h"
 #include "python/advice.h"
 #include "python/launch.h"
+#include "python/limits.h"
 #include "python/locator.h"
 #include "python/regions.h"
 #include "python/share.h"
+#include "python/subject.h"
 #include "report/report.h"
 #include "report/terminal.h"
-#include "runtime/follower.h"
 
 namespace lowtide::core {
 namespace {
@@ -32,33 +32,6 @@ namespace py = pybind11;
 using namespace py::literals;  // NOLINT(google-build-using-namespace)
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using Path = std::filesystem::path;
-
-std::vector<NamedTensor> ToNamedTensors(const py::handle& tensors) {
-  std::vector<NamedTensor> named;
-  for (const py::handle item : tensors) {
-    auto [name, kind, tensor] = item.cast<std::tuple<std::string, std::string, at::Tensor>>();
-    named.push_back({std::move(name), OrThrow(ParseName<Kind>(kind)), std::move(tensor)});
-  }
-  return named;
-}
-
-// From a lowtide._subject.Subject.
-Subject ToSubject(const py::object& object) {
-  const auto shared = Share(object);
-  Subject subject;
-  subject.name = object.attr("name").cast<std::string>();
-  subject.complete = object.attr("complete").cast<bool>();
-  subject.tensors = [shared] {
-    const py::gil_scoped_acquire gil;
-    return ToNamedTensors(shared->attr("tensors")());
-  };
-  subject.locate = [shared, locator = object.attr("locator").cast<Locator*>()] {
-    const py::gil_scoped_acquire gil;
-    return locator->Locate();
-  };
-  subject.partitioner = ToPartitioner(object.attr("partitioner"));
-  return subject;
-}
 
 py::object ToPython(const c10::IValue& value) {
   if (value.isTensor()) return py::cast(value.toTensor());
@@ -253,90 +226,14 @@ void BindResults(py::module_& module) {
       WithoutGil());
 }
 
-void BindGovernor(py::module_& module) {
-  Lock::without_interpreter = [](absl::FunctionRef<void()> wait) {
-    std::optional<py::gil_scoped_release> no_gil;
-    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) no_gil.emplace();
-    wait();
-  };
-
-  py::class_<Locator>(module, "Locator")
-      .def(py::init())
-      .def("add_root", &Locator::AddRoot)
-      .def("take_roots", &Locator::TakeRoots)
-      .def_property_readonly("saw_checkpoint", &Locator::saw_checkpoint);
-
-  py::class_<StepStats>(module, "StepStats")
-      .def_readonly("swapped_bytes", &StepStats::swapped_bytes)
-      .def_readonly("recomputed_bytes", &StepStats::recomputed_bytes)
-      .def_readonly("unplanned_evictions", &StepStats::unplanned_evictions)
-      .def_readonly("unmatched_ops", &StepStats::unmatched_ops)
-      .def_readonly("skimmed_ops", &StepStats::skimmed_ops)
-      .def_readonly("saved_tensors", &StepStats::saved_tensors)
-      .def_readonly("saw_backward", &StepStats::saw_backward);
-
-  py::class_<GovernorOptions>(module, "Options")
-      .def(py::init([](const std::string& budget, const std::optional<lowtide::Plan>& plan,
-                       const std::string& host_limit, const std::string& swap_dir, bool strict) {
-        return ParseOptions(
-            {.budget = budget, .host_limit = host_limit, .swap_dir = swap_dir, .strict = strict},
-            plan);
-      }))
-      .def("check", [](const GovernorOptions& options, const py::object& subject) {
-        if (options.plan) OrThrow(CheckPlanIsFor(*options.plan, ToSubject(subject)));
-        // A CPU's memory is counted from here on. The model may yet move, so no error is final.
-        ChooseDevice(ToSubject(subject)).IgnoreError();
-      });
-
-  py::class_<Governor>(module, "Governor")
-      .def(py::init([](const py::object& subject, GovernorOptions options,
-                       std::function<void(const std::string&)> warn) {
-        options.warn = std::move(warn);
-        return OrThrow(Governor::Create(ToSubject(subject), std::move(options)));
-      }))
-      .def(
-          "begin_step", [](Governor& self, int64_t size) { OrThrow(self.BeginStep(size)); },
-          WithoutGil())
-      .def(
-          "end_step", [](Governor& self) { OrThrow(self.EndStep()); }, WithoutGil())
-      .def("profile", [](Governor& self) { return Access::Wrap(self.profile()); })
-      .def(
-          "plan", [](Governor& self) { return Access::Wrap(self.plan()); }, WithoutGil())
-      .def_property_readonly("leads", &Governor::leads)
-      .def_property_readonly("measuring", &Governor::measuring)
-      .def_property_readonly("last_step", &Governor::last_step, py::return_value_policy::copy)
-      .def_property_readonly("peak_bytes", &Governor::peak_bytes);
-
-  // These act on the step that is open, whoever opened it.
-  module.def("open_step", []() -> std::optional<StepStats> {
-    Follower* follower = Follower::Open();
-    return follower != nullptr ? follower->stats() : std::nullopt;
-  });
-  module.def("mark_phase",
-             [](const std::string& name) { MarkPhase(OrThrow(ParseName<Phase>(name))); });
-  module.def("set_owning", [](bool owning) {
-    Follower* follower = Follower::Open();
-    return follower != nullptr && follower->SetOwning(owning);
-  });
-  module.def("barrier", [] {
-    if (Follower* follower = Follower::Open()) follower->Barrier();
-  });
-  module.def("slow_link",
-             [](const at::Tensor& on, double times) { Backend::For(on.device()).SlowLink(times); });
-  module.def("time_alone", [](c10::Device device, const py::function& work) {
-    return TimeAlone(device, [&] { work(); });
-  });
-  module.def("in_backward", [] { return CurrentBackwardPass() >= 0; });
-}
-
 }  // namespace
 }  // namespace lowtide::core
 
 PYBIND11_MODULE(_core, module) {
   pybind11::register_exception<lowtide::BudgetError>(module, "BudgetError", PyExc_RuntimeError);
   lowtide::core::BindResults(module);
-  lowtide::core::BindGovernor(module);
-  lowtide::core::BindAdvice(module, &lowtide::core::ToSubject);
+  lowtide::core::BindLimits(module);
+  lowtide::core::BindAdvice(module);
   lowtide::core::BindRegions(module);
   lowtide::core::BindLaunch(module);
   module.def("run_command", &lowtide::core::RunCommand);

@@ -13,8 +13,8 @@
 #include "partition/candidates.h"
 #include "partition/choice.h"
 #include "python/share.h"
-#include "runtime/backend.h"
-#include "runtime/interception.h"
+#include "runtime/hooks/dispatcher.h"
+#include "runtime/memory/backend.h"
 
 namespace lowtide::core {
 namespace {
@@ -164,6 +164,9 @@ void BindRegions(py::module_& module) {
       .def_readonly("calls", &PlannedPartition::calls)
       .def_readonly("sizes", &PlannedPartition::sizes)
       .def_readonly("saved", &PlannedPartition::saved);
+  module.def("is_for_script", [](const lowtide::Plan& plan) {
+    return Access::Data(plan)->model.script_as_written.value_or(false);
+  });
   module.def("partitions_of", [](const lowtide::Plan& plan) {
     return Access::Data(plan)->partitions.value_or(std::vector<PlannedPartition>());
   });

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "report/modules.h"
 #include "report/text.h"
@@ -42,6 +43,27 @@ std::string Mismatch(const Profile& profile, const Plan& plan) {
   return "";
 }
 
+// And not only made again for a rerun to read.
+bool IsEvicted(const Graph& graph, const PlannedValue& value) {
+  return value.method == Method::kSwap ||
+         (value.method == Method::kRecompute && graph[value.id].saved);
+}
+
+// What is paged goes by its kind, as the op that last wrote it says little.
+std::string_view PagedLabel(Kind kind) {
+  switch (kind) {
+    case Kind::kParameter:
+    case Kind::kBuffer:
+      return "(weights)";
+    case Kind::kGradient:
+      return "(gradients)";
+    case Kind::kOptimizerState:
+      return "(optimizer state)";
+    default:
+      return "(other tensors)";
+  }
+}
+
 }  // namespace
 
 absl::Status CheckPlanIsFor(const Profile& profile, const Plan& plan) {
@@ -56,7 +78,7 @@ std::vector<Method> Methods(const Graph& graph, const Plan* plan) {
   std::vector<Method> methods(graph.values.size(), Method::kKeep);
   if (plan == nullptr) return methods;
   for (const PlannedValue& value : plan->values) {
-    if (graph[value.id].saved) methods[static_cast<size_t>(value.id.index)] = value.method;
+    if (IsEvicted(graph, value)) methods[static_cast<size_t>(value.id.index)] = value.method;
   }
   return methods;
 }
@@ -65,21 +87,26 @@ std::vector<Choice> Choices(const Profile& profile, const Plan& plan) {
   const Graph& graph = profile.graph;
   const ModuleTree tree = RollUpFolded(graph);
   absl::flat_hash_map<std::tuple<size_t, std::string_view, Method>, size_t> places;
+  absl::flat_hash_set<ValueId> counted;
   std::vector<Choice> choices;
   for (const PlannedValue& value : plan.values) {
-    if (value.method == Method::kKeep || !graph[value.id].saved) continue;
-    const OpId producer = value.producer;
+    if (!IsEvicted(graph, value)) continue;
+    const OpId producer = graph[value.id].saved ? value.producer : OpId();
     const size_t module = producer ? tree.of_op[static_cast<size_t>(producer.index)] : 0;
-    const std::string_view op = producer ? std::string_view(graph[producer].name) : "(input)";
+    const std::string_view op =
+        producer ? std::string_view(graph[producer].name) : PagedLabel(graph[value.id].kind);
     const auto [place, is_new] = places.try_emplace({module, op, value.method}, choices.size());
     if (is_new) {
       choices.push_back(
           {.module = tree.modules[module].path, .op = std::string(op), .method = value.method});
     }
     Choice& choice = choices[place->second];
+    choice.cost_seconds += value.cost_seconds;
+    ValueId storage = value.id;
+    while (!producer && graph[storage].overwrites) storage = graph[storage].overwrites;
+    if (!counted.insert(storage).second) continue;
     ++choice.values;
     choice.bytes += value.bytes;
-    choice.cost_seconds += value.cost_seconds;
   }
   std::ranges::stable_sort(choices, std::greater(), &Choice::bytes);
   return choices;

@@ -31,7 +31,8 @@ class Stay {
         break;
       case Verb::kPrefetch:
       case Verb::kRecompute:
-        Leave(action.op, spans);
+        // With no drop before it, the last step has left the value on the host.
+        if (action.verb == Verb::kRecompute) Leave(action.op, spans);
         since_ = action.op;
         until_ = held_ ? end_ : std::max(plain_.end, action.op);
         if (action.op >= plain_.end) until_ = end_;  // Back only for reruns, until kRelease.

@@ -1,363 +1,430 @@
-// Follower: steps, the budget's guard, and saved tensors. Ops are in follower_ops.cc.
+// Follower: steps, and the making of room.
 
 #include "runtime/follower.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <ATen/Parallel.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <unordered_map>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "graph/names.h"
 #include "graph/status.h"
+#include "graph/units.h"
 #include "runtime/follower_state.h"
+#include "runtime/memory/device.h"
 #include "runtime/on_demand.h"
 
 namespace lowtide::core {
 namespace {
 
-std::atomic<Follower*> open_follower = nullptr;
+// Whoever has the lock may be waiting for one that the allocating thread has.
+constexpr std::chrono::milliseconds kPatience(200);
 
-}  // namespace
+std::atomic<Follower*> engaged_follower = nullptr;
+std::atomic<std::thread::id> leader;
 
-void (*Lock::without_interpreter)(absl::FunctionRef<void()>) = [](auto wait) { wait(); };
+struct Followers {
+  static Followers& Get() {
+    static auto& followers = *new Followers;
+    return followers;
+  }
+  std::mutex mutex;
+  std::unordered_map<c10::Device, Follower*> by_device;
+};
 
-// What autograd has in place of a tensor. Hooks switch off autograd's check for in-place changes,
-// so this makes it.
-class Follower::SavedTensor final : public torch::autograd::SavedVariableHooks {
+// Keeps the time of making room out of that of the kernel which is being timed, if one is.
+class Interruption {
  public:
-  explicit SavedTensor(Follower& follower) : follower_(follower) {}
-  ~SavedTensor() override {
-    if (slot_) follower_.Discard(std::move(slot_));
+  explicit Interruption(Observer& observer)
+      : observer_(KernelContext::current.observed ? &observer : nullptr) {
+    if (observer_ != nullptr) observer_->OnInterrupted();
   }
-
-  void call_pack_hook(const at::Tensor& tensor) override {
-    version_counter_ = tensor.unsafeGetTensorImpl()->version_counter();
-    if (version_counter_.enabled()) version_ = version_counter_.current_version();
-    slot_ = follower_.Pack(tensor);
-    if (slot_) {
-      view_ = View(tensor);
-    } else {
-      // A leaf is kept itself, so that backward sees a later `weight.data = ...` as it would have.
-      // Any other tensor may be the output of the node that saves it, which would be a cycle.
-      kept_ = tensor.is_leaf() ? tensor : tensor.tensor_data();
-    }
-  }
-
-  at::Tensor call_unpack_hook() override {
-    TORCH_CHECK(!version_counter_.enabled() || version_counter_.current_version() == version_,
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: a tensor of shape ",
-                slot_ ? c10::IntArrayRef(view_.sizes) : kept_.sizes(), " is at version ",
-                version_counter_.current_version(), "; expected version ", version_,
-                " instead. Hint: torch.autograd.set_detect_anomaly(True) finds the operation.");
-    return slot_ ? view_.Over(follower_.Unpack(*slot_), version_counter_) : kept_;
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption() {
+    if (observer_ != nullptr) observer_->OnResumed();
   }
 
  private:
-  Follower& follower_;
-  std::unique_ptr<Slot> slot_;
-  View view_;
-  at::Tensor kept_;
-  c10::VariableVersion version_counter_;
-  uint32_t version_ = 0;
+  Observer* observer_;
 };
 
+}  // namespace
+
 Follower& Follower::For(c10::Device device) {
-  static std::mutex mutex;
-  static auto& followers = *new std::unordered_map<c10::Device, Follower*>;
-  const std::scoped_lock lock(mutex);
-  Follower*& follower = followers[device];
+  Backend::For(device);  // First, as starting CUDA may take the interpreter's lock.
+  Followers& followers = Followers::Get();
+  const std::scoped_lock lock(followers.mutex);
+  if (followers.by_device.empty()) WatchForks();
+  Follower*& follower = followers.by_device[device];
   if (follower == nullptr) follower = new Follower(device);
   return *follower;
 }
 
-Follower* Follower::Open() { return open_follower.load(); }
+Follower* Follower::Engaged() { return engaged_follower.load(); }
 
 Follower::Follower(c10::Device device)
     : device_(device),
       backend_(Backend::For(device)),
-      ledger_(device, *this),
-      headroom_(backend_) {}
+      allocator_(backend_, *this),
+      pager_(device, allocator_, lock_),
+      lineage_(device, pager_, [this](const TrackedPtr& value) {
+        if (step_ && step_->options.policy) step_->options.policy->Rebind(value);
+        observer().OnSpoiled(value);
+      }) {
+  backend_.SetFront(*this);
+}
 
 Follower::~Follower() = default;
+
+// A child, such as a data loader's worker, is left alone unless it builds a graph.
+void Follower::WatchForks() {
+  static const auto after = [](bool in_child) {
+    for (const auto& [device, follower] : Followers::Get().by_device) {
+      follower->pager_.AfterFork(in_child);
+      if (in_child && device.is_cpu()) follower->allocator_.SetLimit(kNoLimit);
+      if (in_child) follower->pass_over_ = true;
+      follower->lock_.unlock();
+    }
+    if (in_child) LeaveInterception();
+    Followers::Get().mutex.unlock();
+  };
+  pthread_atfork(
+      [] {
+        Followers::Get().mutex.lock();
+        for (const auto& [device, follower] : Followers::Get().by_device) {
+          follower->lock_.lock();
+          follower->pager_.BeforeFork();
+        }
+      },
+      [] { after(false); }, [] { after(true); });
+}
+
+void Follower::Lead() { leader = std::this_thread::get_id(); }
+
+bool Follower::Leads() const {
+  return engaged_follower.load(std::memory_order_relaxed) == this &&
+         (leader.load(std::memory_order_relaxed) == std::this_thread::get_id() ||
+          CurrentBackwardPass() >= 0);
+}
 
 Observer& Follower::observer() {
   static Observer nobody;
   return step_ && step_->options.observer != nullptr ? *step_->options.observer : nobody;
 }
 
-absl::Status Follower::BeginStep(const StepOptions& options) {
+absl::Status Follower::Engage(Regime regime) {
   LOWTIDE_RETURN_IF_ERROR(InstallInterception());
-  if (Follower* other = nullptr; !open_follower.compare_exchange_strong(other, this)) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("Lowtide is already following a step on ", other->device_.str(),
-                     ", and follows one at a time. End that step, or remove its limit, first."));
-  }
+  static const absl::Status wires = CheckTripwire();
+  LOWTIDE_RETURN_IF_ERROR(wires);
+  WatchSaves();
   {
     const Session session(*this);
-    ledger_.EndStep();
-    ledger_.set_compute(CurrentStream(device_));
-    backend_.TakeHighWater();
-    step_ = std::make_unique<Step>();
-    step_->options = options;
-    headroom_.BeginStep(options.plan != nullptr);
-    step_->swapped_before = ledger_.swapped_bytes();
-    step_->recomputed_before = ledger_.recomputed_bytes();
-    if (options.plan != nullptr) step_->plan.emplace(*options.plan, ledger_, options.tier);
-    step_->watched = options.observer != nullptr && options.observer->watches_ops();
-    step_->skims = !step_->watched && MaySkim(options);
-    ledger_.set_shares_repeats(!step_->watched);
-    step_->phase_range = backend_.BeginRange(Name(Phase::kForward).c_str());
-    observer().OnPhase(Phase::kForward);
+    if (regime.host != regime_.host) {
+      pager_.heap().Configure(regime.host->limit_bytes, regime.host->swap_dir);
+      lasting_settings_.emplace(Settings::Scope{.device = device_.type()});
+    }
+    regime_ = std::move(regime);
+    guide_ = regime_.guide;
+    allocator_.SetLimit(regime_.limit_bytes);
+    engaged_follower = this;
+    active_ = true;
   }
-  Intercept(*this);
+  Intercept(this);
   return absl::OkStatus();
 }
 
-StepStats Follower::EndStep() {
-  StepStats result;
-  bool needed = false;
+void Follower::Disengage() {
   {
     const Session session(*this);
-    observer().OnStepEnd();
-    StopSkimming();
-    TakeHighWater();
-    result = *stats();
-    if (PlanCursor* plan = step_->options.plan) {
-      plan->set_rehearsed(result.saw_backward && result.unmatched_ops == 0 &&
-                          result.unplanned_evictions == 0);
-    }
-    backend_.EndRange(step_->phase_range);
-    UnpinAll();
-    step_ = nullptr;
-    ledger_.EndStep();
-    needed = ledger_.has_armed_values();
+    if (Engaged() == this) engaged_follower = nullptr;
+    guide_ = nullptr;
+    allocator_.SetLimit(kNoLimit);
   }
-  open_follower = nullptr;
-  // Otherwise writes to what their recipes read must still be seen, until the last is gone.
-  if (!needed) StopIntercepting();
+  RetireIfDone();
+}
+
+void Follower::RetireIfDone() {
+  {
+    const Session session(*this);
+    if (Engaged() == this || lineage_.has_armed_values() || pager_.homes() > 0) return;
+    pager_.ReleaseResidents();
+    active_ = false;
+  }
+  if (Engaged() == nullptr) Intercept(nullptr);
+}
+
+void Follower::RecallAll(int64_t most_bytes) {
+  {
+    const Session session(*this);
+    if (Engaged() == this) return;
+    const ReachScope reach(Reach::kNothing);
+    // A tenth of the device is left for the program to work in.
+    int64_t room_bytes =
+        std::min(most_bytes, backend_.CapacityBytes() / 10 * 9) - allocator_.LiveBytes();
+    for (const BufferPtr& buffer : pager_.All()) {
+      const TrackedPtr value = lineage_.Of(*buffer);
+      if (value && Lineage::Idle(*value)) continue;
+      pager_.Revoke(*buffer, Lease::kStep);
+      if (buffer->block || (room_bytes -= buffer->counted_bytes) >= 0) pager_.Recall(*buffer);
+    }
+    // Twice, as a slab goes only when it has been idle since the last time.
+    pager_.EndStep();
+    pager_.EndStep();
+  }
+  RetireIfDone();
+}
+
+void Follower::BeginStep(StepOptions options) {
+  const Session session(*this);
+  lineage_.EndStep();
+  pager_.EndStep();
+  lineage_.set_compute(CurrentStream(device_));
+  step_ = std::make_shared<Step>();
+  Step& step = *step_;
+  step.options = std::move(options);
+  step.watched = step.options.observer != nullptr && step.options.observer->watches_ops();
+  const Policy* policy = step.options.policy.get();
+  if (policy != nullptr) {
+    step.options.policy->Rewind(OpId(0));
+    const Plan& plan = policy->plan();
+    const int64_t surprise_bytes = plan.host_bytes + plan.peak_bytes - plan.start_bytes;
+    step.skims = step.options.policy->cursor().rehearsed() &&
+                 (policy->pages() || pager_.heap().usage().limit_bytes >= surprise_bytes);
+  }
+  splits_lists_ = !step.options.phases_only &&
+                  (policy == nullptr || policy->pages() || step.watched || pager_.homes() > 0);
+  lineage_.set_shares_repeats(!step.watched);
+  step.stale_until = std::exchange(last_step_clock_, pager_.clock());
+  step.traffic_before = pager_.traffic();
+  step.recomputed_before = lineage_.recomputed_bytes();
+  StartPass();
+  {
+    const ReachScope reach(Reach::kAll);
+    allocator_.MakeRoom(0);
+  }
+  step.stats = {};
+  allocator_.ResetPeak();
+  pager_.heap().TakeHighWater();
+  step.phase_range = backend_.BeginRange(Name(Phase::kForward).c_str());
+  observer().OnPhase(Phase::kForward);
+}
+
+void Follower::Resume(std::optional<OpId> op, Observer* observer) {
+  const Session session(*this);
+  if (!step_) return;
+  if (op && step_->options.policy) step_->options.policy->Rewind(*op);
+  step_->options.observer = observer;
+  step_->watched = observer != nullptr && observer->watches_ops();
+  lineage_.set_shares_repeats(!step_->watched);
+}
+
+StepStats Follower::EndStep() {
+  const Session session(*this);
+  if (!step_) return {};
+  observer().OnStepEnd(pager_);
+  const StepStats result = *stats();
+  if (Policy* policy = step_->options.policy.get()) {
+    policy->ReleaseHolds();
+    policy->cursor().set_rehearsed(result.passes > 0 && result.unmatched_ops == 0 &&
+                                   (result.unplanned_evictions == 0 || policy->pages()));
+  }
+  backend_.EndRange(step_->phase_range);
+  UnpinAll();
+  step_ = nullptr;
+  pass_over_ = splits_lists_ = true;
+  lineage_.ForgetRecipes();
   return result;
 }
 
 std::optional<StepStats> Follower::stats() {
   const Session session(*this);
   if (!step_) return std::nullopt;
-  StepStats stats = step_->stats;
-  stats.swapped_bytes = ledger_.swapped_bytes() - step_->swapped_before;
-  stats.recomputed_bytes = ledger_.recomputed_bytes() - step_->recomputed_before;
-  stats.saved_tensors = saved_tensors_;
+  StepStats& stats = step_->stats;
+  const Pager::Traffic traffic = pager_.traffic();
+  stats.peak_bytes = allocator_.peak_bytes();
+  stats.swapped_bytes = traffic.out_bytes - step_->traffic_before.out_bytes;
+  stats.fetched_bytes = traffic.in_bytes - step_->traffic_before.in_bytes;
+  stats.spilled_bytes = traffic.spilled_bytes - step_->traffic_before.spilled_bytes;
+  stats.recomputed_bytes = lineage_.recomputed_bytes() - step_->recomputed_before;
+  stats.host_bytes = std::max(stats.host_bytes, pager_.heap().TakeHighWater());
+  stats.host_reserved_bytes = pager_.heap().usage().reserved_bytes;
+  stats.out_of_memory_bytes = allocator_.ran_out_bytes();
   return stats;
 }
 
-void Follower::Declare(const at::TensorBase& tensor, bool weight) {
+void Follower::Declare(const at::TensorBase& tensor, Kind kind) {
   const Session session(*this);
-  if (step_ && ledger_.Tracks(tensor)) Resolve(tensor)->weight = weight;
+  if (!IsPlain(tensor) || !HasBytesOn(tensor, device_)) return;
+  // A small buffer is copied into each recipe instead: it is the kind that raw kernels update.
+  const bool weight = kind == Kind::kParameter ||
+                      (kind == Kind::kBuffer && tensor.nbytes() > Recipe::kMostCopiedBytes);
+  const BufferPtr buffer = Meet(tensor, weight);
+  const TrackedPtr known = lineage_.Lookup(tensor.storage());
+  (known ? known : lineage_.Add(tensor.storage(), buffer))->weight = weight;
+  Resolve(tensor, buffer)->external = true;
+  const ReachScope reach(Reach::kAll);
+  allocator_.MakeRoom(0);
 }
 
 void Follower::MarkPhase(Phase phase) {
   const Session session(*this);
+  if (!step_) return;
+  step_->stats.updated |= phase == Phase::kOptimizer;
   // A checkpointed module, or an optimizer in a gradient hook, runs inside backward.
-  if (step_ && CurrentBackwardPass() < 0) SetPhase(phase);
+  if (CurrentBackwardPass() < 0) SetPhase(phase);
 }
 
 void Follower::SetPhase(Phase phase) {
   if (std::exchange(step_->phase, phase) == phase) return;
-  if (phase == Phase::kBackward && step_->options.audits) ledger_.AuditAll();
-  step_->stats.saw_backward |= phase == Phase::kBackward;
+  if (step_->watched) pager_.PollAll();
+  step_->backward_since = phase == Phase::kBackward ? pager_.clock() : kNoLimit;
+  if (phase == Phase::kBackward) {
+    lasting_settings_.emplace(Settings::Scope{.device = device_.type()});
+    step_->stats.graph_lives = slots_of_pass_ > 0;
+    if (!pass_over_.exchange(true)) ++step_->stats.passes;
+  }
   backend_.EndRange(step_->phase_range);
   step_->phase_range = backend_.BeginRange(Name(phase).c_str());
   observer().OnPhase(phase);
 }
 
-void Follower::Tighten(int64_t budget_bytes) {
-  const Session session(*this);
-  if (step_) step_->options.budget_bytes = std::min(step_->options.budget_bytes, budget_bytes);
-}
-
-bool Follower::SetOwning(bool owning) {
-  bool was_owning = false;
-  {
+void Follower::BeginPass(int64_t size) {
+  Guide* guide = guide_;
+  if (guide == nullptr || !pass_over_ || CurrentBackwardPass() >= 0) return;
+  if (!Leads()) {  // The thread that has been training may not be done.
     const Session session(*this);
-    if (!step_) return false;
-    was_owning = std::exchange(step_->owning, owning);
+    if (step_ && step_->phase == Phase::kBackward && (step_->op_running || slots_of_pass_ > 0))
+      return;
   }
-  // A scope that restores the thread's dispatch keys may have ended since the step began.
-  if (owning) Intercept(*this);
-  return was_owning;
-}
-
-void Follower::Barrier() {
+  guide->BeforePass(size);
   const Session session(*this);
-  ledger_.Barrier();
+  if (!step_) return;
+  StartPass();
+  SetPhase(Phase::kForward);
 }
 
-void Follower::Audit(Tracked& value) {
-  if (value.seal && step_ && step_->options.audits) step_->options.auditor->Check(value);
+void Follower::StartPass() {
+  pass_over_ = false;
+  step_->pass_ops = 0;
+  // A gradient penalty's second pass goes on with the graph of its first.
+  if (step_->stats.graph_lives) return;
+  ++pass_;
+  slots_of_pass_ = 0;
 }
 
-void Follower::OnSpoiled(const TrackedPtr& value, bool was_read) {
-  if (step_ && step_->plan) step_->plan->Rebind(value);
-  observer().OnSpoiled(value, was_read);
+std::shared_ptr<Policy> Follower::MakePolicy(std::shared_ptr<const Plan> plan) {
+  return std::make_shared<Policy>(std::move(plan), pager_, lineage_);
 }
 
-int64_t Follower::TakeHighWater() {
-  const int64_t bytes = backend_.TakeHighWater();
-  if (step_) step_->stats.peak_bytes = std::max(step_->stats.peak_bytes, bytes);
-  return bytes;
+void Follower::WithMemory(absl::FunctionRef<void(Allocator&, Pager&)> use) {
+  const Session session(*this);
+  const ReachScope reach(Reach::kAll);
+  use(allocator_, pager_);
 }
 
-void Follower::MakeRoom(int64_t bytes) { MakeRoom(Need{bytes, bytes}); }
+// --- Making room ---
 
-int64_t Follower::LimitBytes() const {
-  // Once the step has been over its budget, staying lower than that would only cost time.
-  const int64_t limit = std::max(step_->options.budget_bytes, step_->stats.peak_bytes);
-  const int64_t ran_out_at = step_->stats.out_of_memory_bytes;
-  return ran_out_at > 0 ? std::min(limit, ran_out_at) : limit;
+c10::DataPtr Follower::Allocate(int64_t bytes) {
+  if (!active_ || pager_.frozen()) return backend_.AllocateBlock(bytes);
+  const Shortage shortage = KernelContext::current.shortage;
+  const bool greedy = shortage == Shortage::kRefuse && bytes > allocator_.limit_bytes() / 2;
+  c10::DataPtr data = greedy ? c10::DataPtr() : allocator_.Allocate(bytes, shortage);
+  TORCH_CHECK_WITH(OutOfMemoryError, data || bytes == 0, "Lowtide's budget has no room for ",
+                   FormatBytes(bytes), ".");
+  if (!measures_op_) return data;
+  if (const std::unique_lock lock(lock_, std::try_to_lock); lock) {
+    plain_peak_bytes_ = std::max(plain_peak_bytes_, PlainBytes());
+  }
+  return data;
 }
 
-// A step that is evicting all it can has no limit to go by.
-int64_t Follower::RoomBytes(Need need) {
-  if (step_->options.budget_bytes == 0) return need.possible_bytes;
-  return std::max<int64_t>(LimitBytes() - backend_.AllocatedBytes(), 0);
+// What plain PyTorch would have allocated now.
+int64_t Follower::PlainBytes() {
+  pager_.Drain();
+  return allocator_.LiveBytes() + pager_.away_bytes() + lineage_.SavingBytes();
 }
 
-void Follower::MakeRoom(Need need) {
-  if (!step_ || need.possible_bytes == 0) return;
-  need = headroom_.Pad(need);
-  const int64_t limit = LimitBytes();
-  const auto excess = [&](int64_t bytes) { return backend_.AllocatedBytes() + bytes - limit; };
-  const int64_t possible = excess(need.possible_bytes);
-  if (possible <= 0) return;
-  Evict(possible, /*urgent=*/false);
+bool Follower::Reclaim(int64_t bytes) {
+  if (ReachScope::current() == Reach::kNothing) return false;
+  // A kernel's helper threads are waited for by the thread that may have the lock.
+  if (!(at::in_parallel_region() ? lock_.try_lock() : lock_.try_lock_for(kPatience))) return false;
+  const std::scoped_lock lock(std::adopt_lock, lock_);
+  const Interruption interruption(observer());
+  const int64_t live_bytes = allocator_.LiveBytes();
+  const Session session(*this);
+  bytes -= live_bytes - allocator_.LiveBytes();  // What was waiting to be freed.
   // If the budget is far out of reach, giving up checkpoints only moves the peak into backward.
-  const bool within_reach = limit - limit / 8 <= step_->options.budget_bytes;
-  const int64_t likely = excess(need.likely_bytes);
-  if (likely > 0 && within_reach) Evict(likely, /*urgent=*/true);
+  const int64_t limit_bytes = allocator_.limit_bytes();
+  const bool within_reach = limit_bytes - limit_bytes / 8 <= regime_.limit_bytes;
+  return bytes <= 0 || Evict(bytes, /*urgent=*/within_reach) > 0;
+}
+
+// What the program has may move here if it might as well have been paged.
+void Follower::Compact(int64_t bytes) {
+  const std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return;
+  const Interruption interruption(observer());
+  const Session session(*this);
+  const Reach reach = ReachScope::current();
+  const bool pages = (reach == Reach::kAll || reach == Reach::kStale) &&
+                     pager_.heap().usage().used_bytes > pager_.fleeting_home_bytes();
+  pager_.Compact(bytes, [&](Buffer& buffer) {
+    if (buffer.place == Place::kBoth || (pages && (buffer.moved || !buffer.exposed))) return true;
+    const TrackedPtr value = lineage_.Of(buffer);
+    return value && !value->weight && Lineage::Idle(*value);
+  });
 }
 
 int Follower::Evict(int64_t bytes, bool urgent) {
   const ScopedRange range(backend_, "lowtide evict on demand");
-  StopSkimming();
-  const int evictions = EvictOnDemand(ledger_, {.bytes = bytes,
-                                                .urgent = urgent,
-                                                .prefer = step_->options.prefer,
-                                                .may_recompute = step_->options.may_recompute,
-                                                .tier = step_->options.tier});
-  step_->stats.unplanned_evictions += evictions;
+  Demand demand{.bytes = bytes, .reach = ReachScope::current(), .urgent = urgent};
+  if (step_) {
+    demand.may_recompute = step_->options.may_recompute;
+    demand.prefer = step_->options.prefer;
+    demand.pages = step_->options.policy && step_->options.policy->pages();
+    demand.stale_until = step_->stale_until;
+    demand.backward_since = step_->backward_since;
+  }
+  if (!demand.pages) StopSkimming();
+  const int evictions = EvictOnDemand(pager_, lineage_, demand);
+  if (step_) step_->stats.unplanned_evictions += evictions;
   return evictions;
 }
 
-// The count can be inside the budget while the allocator's free blocks are all too small.
-bool Follower::RecoverFromOutOfMemory(int attempt) {
-  constexpr int kAttempts = 4;
+c10::DataPtr Follower::Spill(int64_t bytes) { return pager_.Spill(bytes); }
+
+std::string Follower::DescribeShortage() {
+  const HostHeap::Usage host = pager_.heap().usage();
+  const char* remedy = host.limited_by_user && host.failure.ok()
+                           ? "Raise the host limit"
+                           : "Free some of the host's memory, or use a smaller model or batch";
+  return absl::StrCat("Lowtide has ", FormatBytes(host.used_bytes), " on the host, of the ",
+                      FormatBytes(host.limit_bytes), " that it may take there. ",
+                      host.failure.message(), host.failure.ok() ? "" : " ", remedy, ".");
+}
+
+void Follower::RecordStream(const void* address, c10::Stream stream) {
+  const std::scoped_lock lock(lock_);
+  pager_.Drain();
+  pager_.RecordStream(address, stream);
+}
+
+// A captured kernel runs only when its graph is replayed, unseen. So nothing may wait for a rerun.
+void Follower::OnPrivatePool(bool in_use) {
   const Session session(*this);
-  if (!step_ || attempt >= kAttempts) return false;
-  const int64_t allocated = backend_.AllocatedBytes();
-  if (step_->stats.out_of_memory_bytes == 0) step_->stats.out_of_memory_bytes = allocated;
-  const int64_t share = allocated >> (kAttempts - 1 - attempt);  // An eighth at first; at last all.
-  return Evict(share, /*urgent=*/false) > 0 || Evict(share, /*urgent=*/true) > 0;
-}
-
-void Follower::WithRetry(absl::FunctionRef<void()> allocate) {
-  for (int attempt = 0;; ++attempt) {
-    try {
-      return allocate();
-    } catch (const c10::OutOfMemoryError&) {
-      if (!RecoverFromOutOfMemory(attempt)) throw;
+  if (in_use && !pager_.frozen()) {
+    for (const Slot* slot : slots_) {
+      if (slot->claim.value) lineage_.Obtain(TrackedPtr(slot->claim.value));
     }
   }
-}
-
-std::unique_ptr<torch::autograd::SavedVariableHooks> Follower::OnSave() {
-  const std::scoped_lock lock(mutex_);
-  if (!step_ || !step_->owning || step_->options.phases_only) return nullptr;
-  return std::make_unique<SavedTensor>(*this);
-}
-
-std::unique_ptr<Slot> Follower::Pack(const at::Tensor& tensor) {
-  const Session session(*this);
-  if (!ledger_.Tracks(tensor) || TrainedLeaf(tensor) != nullptr) return nullptr;
-  auto slot = std::make_unique<Slot>();
-  if (step_ && step_->skims && !ledger_.Lookup(tensor)) {
-    Defer(*slot, tensor);
-  } else if (!Save(*slot, tensor)) {
-    return nullptr;
-  }
-  ++saved_tensors_;
-  return slot;
-}
-
-bool Follower::Save(Slot& slot, const at::Tensor& tensor) {
-  TrackedPtr value = Resolve(tensor);
-  if (value->weight) return false;
-  if (value->uninitialized) {  // Something unseen has filled it.
-    ledger_.Spoil(value);
-    value = ledger_.Lookup(tensor);
-  }
-  ledger_.Save(slot, value);
-  observer().OnSaved(value);
-  return true;
-}
-
-c10::Storage Follower::Unpack(Slot& slot) {
-  const Session session(*this);
-  if (step_ && CurrentBackwardPass() >= 0) SetPhase(Phase::kBackward);
-  // If a tracked op has met it since, a recipe may depend on what backward does to it.
-  if (!slot.value && (ledger_.Knows(slot.storage) || CurrentStream(device_) != ledger_.compute())) {
-    Claim(slot);
-  }
-  if (!slot.value) return slot.storage;
-  if (step_ && step_->plan && !slot.value->held) step_->plan->CatchUp();
-  const bool only_reads = InBuiltInNode();
-  const TrackedPtr source = only_reads ? ledger_.StandIn(slot.value) : slot.value;
-  c10::Storage storage = ledger_.Obtain(source);
-  if (const c10::Stream stream = CurrentStream(device_); stream != ledger_.compute()) {
-    c10::Event restored(device_.type());
-    restored.record(ledger_.compute());
-    restored.block(stream);
-    c10::impl::VirtualGuardImpl(device_.type()).recordDataPtrOnStream(storage.data_ptr(), stream);
-    source->other_stream = true;
-  }
-  // A custom backward may write its result over what it saved. A compiled one says where.
-  if (!only_reads && !InCompiledNode()) ledger_.Spoil(TrackedPtr(slot.value));
-  observer().OnUnpacked(slot.value);
-  return storage;
-}
-
-void Follower::Discard(std::unique_ptr<Slot> slot) {
-  {
-    const std::scoped_lock lock(discarded_mutex_);
-    discarded_.push_back(std::move(slot));
-    has_discarded_ = true;
-  }
-  // A destructor should not wait. Whoever has the lock drains the list.
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) const Session session(*this);
-}
-
-void Follower::DrainDiscarded() {
-  while (has_discarded_) {
-    std::unique_ptr<Slot> slot;
-    {
-      const std::scoped_lock lock(discarded_mutex_);
-      slot = std::move(discarded_.back());
-      discarded_.pop_back();
-      has_discarded_ = !discarded_.empty();
-    }
-    if (const TrackedPtr value = slot->value) {
-      ledger_.Unsave(*slot);
-      observer().OnUnsaved(*value);
-    }
-    Undefer(*slot);
-    slot = nullptr;
-    --saved_tensors_;
-    if (saved_tensors_ == 0 && step_ && step_->plan && step_->phase == Phase::kBackward) {
-      step_->plan->ReleaseHolds();  // A pass that fails never comes to the plan's own releases.
-      // The device still has work now. At the step's end it may be waiting for the host.
-      if (step_->plan->finished() && !step_->watched) ledger_.ForgetRecipes();
-    }
-  }
+  pager_.Freeze(in_use);
 }
 
 }  // namespace lowtide::core

@@ -1,5 +1,8 @@
-// Follows a running step: tells the ledger what each op does, lets the plan act, and guards the
-// budget. The user's own code runs throughout, with PyTorch's own autograd.
+// Follows a running program on one device. The program's own code runs throughout, with PyTorch's
+// own autograd, and this calls the parts in turn:
+//
+//   allocate ──► Allocator ──► a victim ──► Pager moves it, or Lineage drops it
+//   op ──► Policy acts ──► operands are borrowed ──► the kernel ──► they are given back
 
 #ifndef LOWTIDE_RUNTIME_FOLLOWER_H_
 #define LOWTIDE_RUNTIME_FOLLOWER_H_
@@ -8,136 +11,190 @@
 
 #include <atomic>
 #include <cstdint>
-#include <limits>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "graph/graph.h"
-#include "runtime/auditor.h"
-#include "runtime/headroom.h"
-#include "runtime/interception.h"
-#include "runtime/ledger.h"
-#include "runtime/lock.h"
+#include "runtime/hooks/autograd.h"
+#include "runtime/hooks/dispatcher.h"
+#include "runtime/memory/allocator.h"
+#include "runtime/memory/lock.h"
+#include "runtime/memory/pager.h"
 #include "runtime/observer.h"
-#include "runtime/plan_cursor.h"
-#include "runtime/plan_runner.h"
+#include "runtime/policy.h"
+#include "runtime/rerun/lineage.h"
 #include "runtime/step_stats.h"
 
 namespace lowtide::core {
 
-// What the pointers point to must outlive the step.
-struct StepOptions {
-  int64_t budget_bytes = std::numeric_limits<int64_t>::max();
-  PlanCursor* plan = nullptr;
-  SwapTier* tier = nullptr;            // Null if nothing may be swapped.
-  Method prefer = Method::kRecompute;  // On demand, where both would do.
-  bool may_recompute = true;
-  Observer* observer = nullptr;
-  Auditor* auditor = nullptr;
-  bool audits = false;  // Otherwise the auditor is only asked what it found before.
-  // Only tell the observer of phases: track nothing, evict nothing.
-  bool phases_only = false;
-  // Whether Declare names all weights. If not, whatever was there before the step may be one.
-  bool weights_declared = false;
+struct HostOptions {
+  std::optional<int64_t> limit_bytes = std::nullopt;  // By default, what the host can spare.
+  std::string swap_dir = {};
 };
 
-class Follower final : private Interceptor, private Ledger::Client {
+// Finds the steps of a program that does not mark them. It is called outside the runtime's lock.
+class Guide {
+ public:
+  virtual ~Guide() = default;
+  // An op is about to build a graph: the first, or the first since backward or since the last graph
+  // was given up. `size` is that of its inputs, less the weights.
+  virtual void BeforePass(int64_t size) = 0;
+  // An op is about to use another device.
+  virtual void OnOtherDevice(c10::Device device, bool builds_graph) = 0;
+};
+
+// What holds from step to step, and between them.
+struct Regime {
+  int64_t limit_bytes = kNoLimit;
+  std::shared_ptr<const HostOptions> host;
+  Guide* guide = nullptr;
+};
+
+struct StepOptions {
+  std::shared_ptr<Policy> policy = nullptr;
+  Method prefer = Method::kRecompute;  // On demand, where both would do.
+  bool may_recompute = true;
+  bool evicts_all_saved = false;  // Whatever the limit.
+  Observer* observer = nullptr;   // It must outlive the step.
+  bool phases_only = false;       // Only tell the observer of phases.
+};
+
+class Follower final : private Interceptor, private Front, private Allocator::Owner {
  public:
   // One for each device, for the life of the process: saved tensors outlive steps and budgets.
   static Follower& For(c10::Device device);
-  // The one with a step open, if any. A process follows one step at a time.
-  static Follower* Open();
+  // The one that is engaged, if any. A process follows one device at a time.
+  static Follower* Engaged();
 
-  absl::Status BeginStep(const StepOptions& options);
+  // Steps are those of the thread that called this last, with the backward passes of any. The ops
+  // of others are only kept safe.
+  static void Lead();
+  absl::Status Engage(Regime regime);
+  // It goes on watching ops for as long as anything is off the device.
+  void Disengage();
+  // Brings back what the program has off the device, as far as there is room under that.
+  void RecallAll(int64_t most_bytes = kNoLimit);
+
+  // These need it to be engaged.
+  void BeginStep(StepOptions options);
+  // Of a step with several passes: takes up the plan at that op, and watches with that observer.
+  void Resume(std::optional<OpId> op, Observer* observer);
   StepStats EndStep();
+  // The model's tensors are known before any op meets them. Its weights are trusted as sources.
+  void Declare(const at::TensorBase& tensor, Kind kind);
 
-  // These are for an open step. Another thread may end it at any moment, and they then do nothing.
-  void Declare(const at::TensorBase& tensor, bool weight);
+  // Another thread may end the step at any moment, and these then do nothing.
   void MarkPhase(Phase phase);
-  void Tighten(int64_t budget_bytes);
-  // Whether what autograd saves from now on is Lowtide's to evict. Returns what it was.
-  bool SetOwning(bool owning);
-  // Code that may run raw kernels is about to start: a custom autograd function.
-  void Barrier();
   std::optional<StepStats> stats();
+  // Whether the running pass has had its backward, or has been given up.
+  bool pass_over() const { return pass_over_; }
+  // For code that knows of a pass before its first op.
+  void BeginPass(int64_t size);
 
+  // A custom function of Python's is about to start on this thread.
+  static void BeginPythonFunction();
+  // Whether Python knows more of the tensor than its data. The Python module sets it as it loads.
+  static bool (*has_attributes)(const at::Tensor& tensor);
+
+  std::shared_ptr<Policy> MakePolicy(std::shared_ptr<const Plan> plan);
+  // For the length of `use`, nothing else runs, and allocations may evict anything.
+  void WithMemory(absl::FunctionRef<void(Allocator&, Pager&)> use);
+  // Whether this thread is inside the runtime.
+  bool busy() const { return lock_.mine(); }
+  HostHeap::Usage host() { return pager_.heap().usage(); }
+  int64_t limit_bytes() const { return allocator_.limit_bytes(); }
   c10::Device device() const { return device_; }
 
  private:
   class Session;
   class SavedTensor;
+  class Saves;
+  struct Slot;
   struct Step;
   struct PendingOp;
 
   explicit Follower(c10::Device device);
   ~Follower() override;
 
-  void OnCall(const Call& call) override;
-  std::unique_ptr<torch::autograd::SavedVariableHooks> OnSave() override;
-  void MakeRoom(int64_t bytes) override;
-  void WithRetry(absl::FunctionRef<void()> allocate) override;
-  void Audit(Tracked& value) override;
-  void OnSpoiled(const TrackedPtr& value, bool was_read) override;
-
-  bool TouchesDevice(const Call& call) const;
-  void UpdatePhase(const Call& call);
-  void SetPhase(Phase phase);
-  TrackedPtr Resolve(const at::TensorBase& tensor);
-  bool Records(const Call& call) const;
-  void Prepare(const Call& call, PendingOp& op);
-  void ReadArguments(const Call& call, PendingOp& op);
-  TrackedPtr Find(const at::Tensor& tensor) const;
-  void RecordRecipe(const Call& call, PendingOp& op);
-  void NoteInputs(Recipe& recipe, uint64_t signature);
-  void TakeShortcut(const Call& call, PendingOp& op);
-  void OverwriteArguments(const Call& call, PendingOp& op, bool records);
-  Need NeedOf(const Call& call, PendingOp& op);
-  void RunKernel(const Call& call, PendingOp& op);
-  void TrackResults(const Call& call, PendingOp& op);
-  void Finish(const Call& call, PendingOp& op);
-
-  static bool MaySkim(const StepOptions& options);
-  bool Skim(const Call& call, PendingOp& op);
-  bool SkimWrites(const Call& call, PendingOp& op);
-  void StopSkimming();
-  void Defer(Slot& slot, const at::Tensor& tensor);
-  void Undefer(Slot& slot);
-  void Claim(Slot& slot);
-
-  void BeforeRegion(const Call& call);
-  void PinSources(const Recipe& recipe);
-  void UnpinAll();
-  void ForgetDonated(const Call& call);
-
-  int64_t LimitBytes() const;
-  int64_t RoomBytes(Need need);
-  void MakeRoom(Need need);
+  // Steps and memory, in follower.cc.
+  c10::DataPtr Allocate(int64_t bytes) override;
+  bool FreeSpilled(void* address) override { return pager_.FreeSpilled(address); }
+  void RecordStream(const void* address, c10::Stream stream) override;
+  void OnPrivatePool(bool in_use) override;
+  bool Reclaim(int64_t bytes) override;
+  void Compact(int64_t bytes) override;
+  c10::DataPtr Spill(int64_t bytes) override;
+  std::string DescribeShortage() override;
   int Evict(int64_t bytes, bool urgent);
-  bool RecoverFromOutOfMemory(int attempt);
-  int64_t TakeHighWater();
+  int64_t PlainBytes();
+  void SetPhase(Phase phase);
+  void StartPass();
+  void RetireIfDone();
+  bool Leads() const;
+  Observer& observer();
+  static void WatchForks();
 
+  // Ops, in follower_ops.cc.
+  void OnCall(const Call& call) override;
+  void OnDraw(c10::DeviceType type, absl::FunctionRef<void()> draw) override;
+  void Follow(const Call& call, Operands& operands);
+  void Prepare(const Call& call, PendingOp& op);
+  void Consult(const Call& call, PendingOp& op);
+  BufferPtr Meet(const at::TensorBase& tensor, bool weight);
+  void Count(const c10::Storage& storage);
+  TrackedPtr Resolve(const at::TensorBase& tensor, const BufferPtr& buffer);
+  TrackedPtr FindSource(const at::Tensor& tensor) const;
+  void RecordRecipe(const Call& call, PendingOp& op);
+  void OverwriteOperands(const Call& call, PendingOp& op);
+  void RunKernel(const Call& call, PendingOp& op);
+  void GiveBack(PendingOp& op);
+  void TakeResults(const Call& call, PendingOp& op);
+  void TakeShortcut(const Call& call, PendingOp& op);
+  void Finish(const Call& call, PendingOp& op);
+  void UnpinAll();
+
+  // Saved tensors, in follower_saves.cc.
+  static void WatchSaves();
+  std::unique_ptr<RemovableHooks> OnSave();
+  void BeforeSetData(const at::Tensor& tensor);
   std::unique_ptr<Slot> Pack(const at::Tensor& tensor);
-  bool Save(Slot& slot, const at::Tensor& tensor);
-  c10::Storage Unpack(Slot& slot);
+  bool ClaimValue(Slot& slot, const at::Tensor& tensor);
+  void StopSkimming();
+  at::Tensor Unpack(Slot& slot);
+  void Unsave(Slot& slot);
   void Discard(std::unique_ptr<Slot> slot);
   void DrainDiscarded();
 
-  Observer& observer();
-
   c10::Device device_;
   Backend& backend_;
-  // Uncontended unless backward runs on several threads. Never held while the program's op runs.
-  Lock mutex_;
+  // Uncontended unless several threads use the device. The program's ops run outside it.
+  Lock lock_;
   int session_depth_ = 0;
-  Ledger ledger_;
-  Headroom headroom_;
-  std::unique_ptr<Step> step_;
-  int64_t ops_seen_ = 0;
-  int64_t saved_tensors_ = 0;
+  Allocator allocator_;
+  Pager pager_;
+  Lineage lineage_;
 
+  Regime regime_;
+  std::atomic<bool> active_ = false;  // It is engaged, or has something off the device.
+  std::atomic<Guide*> guide_ = nullptr;
+  std::atomic<bool> pass_over_ = true;
+  std::atomic<bool> splits_lists_ = true;
+  std::shared_ptr<Step> step_;
+  std::optional<Settings> lasting_settings_;  // As the last backward pass had them.
+  int64_t last_step_clock_ = 0;
+  int64_t recipes_ = 0;
+  std::atomic<bool> measures_op_ = false;
+  int64_t plain_peak_bytes_ = 0;  // Of that op.
+
+  std::list<Slot*> slots_;
+  // Older graphs may live on for any time, so what the running pass has saved is counted apart.
+  int64_t pass_ = 0;
+  int64_t slots_of_pass_ = 0;
   // Python may collect a graph on any thread at any moment, even in the middle of a session.
   std::mutex discarded_mutex_;
   std::vector<std::unique_ptr<Slot>> discarded_;

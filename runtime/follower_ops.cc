@@ -5,350 +5,437 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/follower.h"
 #include "runtime/follower_state.h"
-#include "runtime/shortcuts.h"
+#include "runtime/memory/device.h"
+#include "runtime/rerun/shortcuts.h"
+#include "runtime/split/lists.h"
 
 namespace lowtide::core {
+
+struct Follower::PendingOp {
+  Operands& operands;
+  Reach reach = Reach::kUnseen;
+  bool adopts = false;                   // Its large tensors come under the pager.
+  std::shared_ptr<Step> step = nullptr;  // Null unless the op is one of its.
+  bool watched = false;
+  bool tracked = false;  // Its tensors become values.
+  bool unwired = false;  // They are left as they are.
+  bool recorded = false;
+  OpId planned = {};
+
+  struct Loan {
+    BufferPtr buffer;
+    bool written;
+  };
+  absl::InlinedVector<Loan, 4> loans = {};
+  std::shared_ptr<Recipe> recipe = nullptr;
+  std::unique_lock<Lock> drawing = {};
+  std::vector<c10::IValue> arguments = {};  // If they may be needed after the kernel.
+  absl::InlinedVector<at::Tensor, 1> written = {};
+  absl::InlinedVector<SeenOp::Output, 3> outputs = {};
+  int64_t start_bytes = 0;
+};
+
 namespace {
 
-// A CPU generator's state passes through a tensor of this size or less around a rerun.
-constexpr int64_t kGeneratorStateBytes = 8192;
+using Role = OpTraits::Role;
+using Region = OpTraits::Region;
 
-bool Covers(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+// Custom autograd functions run with grad mode off. The one around a compiled region runs only it.
+bool BuildsGraph(const Call& call, const Operands& operands) {
+  return call.op.region == Region::kForward ||
+         (operands.requires_grad && c10::GradMode::is_enabled());
 }
 
-// Autocast's copy of a weight. Once an op has read it only autocast's cache has it, which no raw
-// kernel can reach.
-bool IsWeightCast(const Tracked& value) {
-  return value.recipe && value.recipe->casts() && value.recipe->inputs.size() == 1 &&
-         value.recipe->inputs[0]->weight;
+int64_t InputBytes(const Operands& operands) {
+  int64_t bytes = 0;
+  for (const Operand& operand : operands.list) {
+    const at::Tensor& tensor = *operand.tensor;
+    if (IsPlain(tensor) && TrainedLeaf(tensor) == nullptr) {
+      bytes += static_cast<int64_t>(tensor.nbytes());
+    }
+  }
+  return bytes;
 }
 
 }  // namespace
 
 void Follower::OnCall(const Call& call) {
-  if (call.wrapped && !Identify(call, /*backward=*/false).all_plain) {
-    // The ops on the tensors inside a subclass go unseen.
-    if (call.op.handle.schema().is_mutable()) Barrier();
-    return call.Run();
+  if (call.op.role == Role::kView || call.op.role == Role::kMetadata) return call.Run();
+  const bool backward = CurrentBackwardPass() >= 0;
+  Operands operands(call, device_, backward);
+  const bool builds_graph = !backward && BuildsGraph(call, operands);
+  if (Guide* guide = guide_; guide != nullptr && !pager_.frozen()) {
+    if (operands.other_device && (operands.other_device->is_cuda() || !operands.touches_device)) {
+      guide->OnOtherDevice(*operands.other_device, builds_graph);
+    } else if (builds_graph && pass_over_ && operands.touches_device) {
+      BeginPass(InputBytes(operands));
+    }
+    if (Follower* other = Engaged(); other != nullptr && other != this) return other->OnCall(call);
   }
-  if (!TouchesDevice(call)) return call.Run();
-  PendingOp op;
-  enum class Care : uint8_t { kNone, kSkim, kTrack } care = Care::kNone;
+  // The ops on the tensors inside a subclass go unseen.
+  if (!operands.touches_device || (call.wrapped && !operands.all_plain)) return call.Run();
+  if (call.op.lists && splits_lists_) {
+    return RunInPieces(call, [&](const Call& piece) {
+      Operands own(piece, device_, backward);
+      Follow(piece, own);
+    });
+  }
+  Follow(call, operands);
+  if (Engaged() != this) RetireIfDone();
+}
+
+// Dropout's kernel can only be rerun on the default generator, which is then not the program's.
+void Follower::OnDraw(c10::DeviceType type, absl::FunctionRef<void()> draw) {
+  std::unique_lock lock(lock_, std::defer_lock);
+  if (type == device_.type()) lock.lock();
+  draw();
+}
+
+void Follower::Follow(const Call& call, Operands& operands) {
+  PendingOp op{.operands = operands};
+  absl::Cleanup on_failure = [&] {
+    const Session session(*this);
+    GiveBack(op);
+  };
   {
     const Session session(*this);
-    if (step_) UpdatePhase(call);
-    if (!step_ && !ledger_.has_armed_values()) {
-      if (Open() == nullptr) StopIntercepting();
-    } else if (call.op.role == OpTraits::Role::kRestride) {
-      // The version moves on, but the bytes stay.
-      const at::Tensor& tensor = call.arguments()[0].toTensor();
-      if (ledger_.Tracks(tensor)) Resolve(tensor)->version_counter = {};
-    } else if (call.op.role != OpTraits::Role::kView && !(step_ && step_->options.phases_only)) {
-      op.call.id = Identify(call, step_ && step_->phase == Phase::kBackward);
-      op.all_plain = op.call.id.all_plain && !call.wrapped;
-      op.other_stream = CurrentStream(device_) != ledger_.compute();
-      op.observer = &observer();
-      care = Skim(call, op) ? Care::kSkim : Care::kTrack;
-      if (care == Care::kTrack) Prepare(call, op);
-    }
+    Prepare(call, op);
   }
-  if (care == Care::kNone) return call.Run();
   RunKernel(call, op);
-  if (care == Care::kTrack) {
-    const Session session(*this);
-    Finish(call, op);
-  } else if (call.op.region == OpTraits::Region::kBackward) {
-    const Session session(*this);
-    ForgetDonated(call);
+  const Session session(*this);
+  std::move(on_failure).Cancel();
+  Finish(call, op);
+}
+
+void Follower::Prepare(const Call& call, PendingOp& op) {
+  Operands& operands = op.operands;
+  if (Leads() && !pager_.frozen()) {
+    op.adopts = true;
+    // Raw code calls `empty` between taking an address and using it.
+    if (!call.op.allocates && operands.all_plain) op.reach = Reach::kAll;
+  }
+  const ReachScope reach(op.reach);
+  if (op.adopts && step_ && !step_->op_running) Consult(call, op);
+
+  // A compiled backward writes over what forward saved, and a custom op over whatever it likes.
+  const bool clobbers = call.op.role == Role::kForeign || call.op.region == Region::kBackward;
+  for (Operand& operand : operands.list) {
+    const at::Tensor& tensor = *operand.tensor;
+    const bool plain = IsPlain(tensor);
+    const bool tracks = op.tracked && plain;
+    if (op.adopts && plain && !op.unwired) {
+      operand.buffer = Meet(tensor, tracks && TrainedLeaf(tensor) != nullptr);
+    } else {
+      operand.buffer = pager_.Find(tensor.storage());
+      if (op.unwired && plain && !operand.buffer) Count(tensor.storage());
+    }
+    if (tracks) {
+      operand.value = Resolve(tensor, operand.buffer);
+      if (op.recorded && operand.buffer && IsCustomOutput(tensor)) pager_.Renew(*operand.buffer);
+    } else if (operand.written || clobbers) {
+      const TrackedPtr known = lineage_.Lookup(tensor.storage());
+      if (known) operand.value = lineage_.Refresh(known, operand.buffer);
+    }
+    if (!operand.buffer) continue;
+    if (pager_.frozen() || call.op.shares) {
+      pager_.Recall(*operand.buffer);
+      pager_.Grant(*operand.buffer, Lease::kLife);
+    }
+    pager_.Borrow(*operand.buffer);
+    const bool spared = call.op.role != Role::kForeign && operand.value && operand.value->weight;
+    op.loans.push_back({operand.buffer, operand.written || (clobbers && !spared)});
+  }
+  const c10::Stream stream = CurrentStream(device_);
+  for (auto loan = op.loans.begin(); const Operand& operand : operands.list) {
+    if (!operand.buffer) continue;
+    pager_.Present(*operand.buffer, stream, (loan++)->written, operand.wanted);
+  }
+  if (op.planned) op.step->options.policy->BindInputs(op.planned, operands.list);
+  if (op.recorded && operands.all_plain && stream == lineage_.compute()) RecordRecipe(call, op);
+  OverwriteOperands(call, op);
+
+  if (op.watched) {
+    op.start_bytes = plain_peak_bytes_ = PlainBytes();
+    measures_op_ = true;
   }
 }
 
-bool Follower::TouchesDevice(const Call& call) const {
-  const c10::ArrayRef<c10::IValue> arguments = call.arguments();
-  bool touches = false;
-  bool has_tensors = false;
-  for (const c10::IValue& argument : arguments) {
-    ForEachTensor(argument, [&](const at::Tensor& tensor) {
-      has_tensors = true;
-      touches = touches || tensor.device() == device_;
-    });
-    if (touches) return true;
+// The step's part: its phase, its plan, and how much care the op needs.
+void Follower::Consult(const Call& call, PendingOp& op) {
+  Step& step = *step_;
+  const bool builds_graph = BuildsGraph(call, op.operands);
+  if (CurrentBackwardPass() >= 0) {
+    SetPhase(Phase::kBackward);
+  } else if (!IsForward(step.phase)) {
+    // After backward, all is the optimizer's until an op builds a graph again.
+    SetPhase(builds_graph ? Phase::kForward : Phase::kOptimizer);
   }
-  if (call.op.device_argument < 0) return false;
-  const c10::IValue& device = arguments[call.op.device_argument];
-  return device.isDevice() ? device.toDevice().type() == device_.type()
-                           : device_.is_cpu() && !has_tensors;
-}
+  if (IsForward(step.phase) && builds_graph && guide_ == nullptr && pass_over_) StartPass();
+  op.adopts = !step.options.phases_only;
+  if (!op.adopts) return;
 
-void Follower::UpdatePhase(const Call& call) {
-  if (CurrentBackwardPass() >= 0) return SetPhase(Phase::kBackward);
-  if (IsForward(step_->phase)) return;
-  // After backward, all is the optimizer's until an op builds a graph again.
-  bool differentiable = false;
-  if (c10::GradMode::is_enabled()) {
-    for (const c10::IValue& argument : call.arguments()) {
-      ForEachTensor(argument, [&](const at::Tensor& t) { differentiable |= t.requires_grad(); });
+  op.step = step_;
+  op.watched = step.watched;
+  step.op_running = true;
+  ++step.stats.ops;
+  ++step.pass_ops;
+  observer().BeforeOp(call);
+  if (call.op.region != Region::kNone && (slots_of_pass_ == 0 || step.phase == Phase::kBackward)) {
+    UnpinAll();
+  }
+  if (step.options.evicts_all_saved) Evict(kNoLimit, /*urgent=*/false);
+
+  bool named = true;
+  bool rerun = true;
+  if (Policy* policy = step.options.policy.get()) {
+    op.planned = policy->BeforeOp(op.operands.signature);
+    if (!op.planned && step.phase != Phase::kOptimizer) ++step.stats.unmatched_ops;
+    if (step.skims && !step.watched && (op.planned || step.phase == Phase::kOptimizer)) {
+      named = op.planned && policy->cursor().RoleOf(op.planned).named;
+      rerun = op.planned && policy->cursor().RoleOf(op.planned).rerun;
     }
   }
-  SetPhase(differentiable ? Phase::kForward : Phase::kOptimizer);
+  op.tracked = named || rerun;
+  op.unwired = !op.tracked && !step.options.policy->pages();
+  step.has_unwired |= op.unwired;
+  step.stats.skimmed_ops += op.tracked ? 0 : 1;
+  const bool graded = c10::GradMode::is_enabled() || call.op.region == Region::kForward;
+  op.recorded = rerun && graded && IsForward(step.phase);
+  if (!graded) ungraded_node = LastNodeNumber();
 }
 
-TrackedPtr Follower::Resolve(const at::TensorBase& tensor) {
-  TrackedPtr value = ledger_.Lookup(tensor);
+BufferPtr Follower::Meet(const at::TensorBase& tensor, bool weight) {
+  const c10::Storage& storage = tensor.storage();
+  if (BufferPtr buffer = pager_.Find(storage)) return buffer;
+  const bool spilled = pager_.IsSpilled(storage);
+  Count(storage);
+  if (const TrackedPtr known = lineage_.Lookup(storage)) weight |= known->weight;
+  if (!weight && !spilled && std::cmp_less(storage.nbytes(), pager_.least_paged_bytes())) {
+    return nullptr;
+  }
+  weight = weight || TrainedLeaf(tensor) != nullptr;
+  BufferPtr buffer =
+      pager_.Adopt(storage, weight ? Pager::Origin::kWeight : Pager::Origin::kUnknown);
+  if (buffer && !weight && step_ && step_->has_unwired) pager_.Grant(*buffer, Lease::kStep);
+  return buffer;
+}
+
+void Follower::Count(const c10::Storage& storage) {
+  if (const int64_t counted_bytes = pager_.IsSpilled(storage) ? 0 : backend_.Count(storage)) {
+    allocator_.OnCounted();
+    observer().OnAdopted(counted_bytes);
+  }
+}
+
+TrackedPtr Follower::Resolve(const at::TensorBase& tensor, const BufferPtr& buffer) {
+  TrackedPtr value = lineage_.Lookup(tensor.storage());
   if (value) {
-    value = ledger_.Refresh(std::move(value), tensor);
+    value = lineage_.Refresh(std::move(value), buffer);
   } else {
-    value = ledger_.Add(tensor);
-    value->external = !step_ || step_->stats.skimmed_ops == 0;  // Or a skimmed op may have made it.
-    if (const int64_t adopted = backend_.Adopt(tensor.storage())) observer().OnAdopted(adopted);
+    value = lineage_.Add(tensor.storage(), buffer);
+    value->external = !buffer || !buffer->fleeting;  // Or else a skimmed op has made it.
   }
   if (!value->held && !value->weight) value->weight = TrainedLeaf(tensor) != nullptr;
   observer().OnInput(value, tensor);
   return value;
 }
 
-// Custom autograd functions run with grad mode off, and may run raw kernels. The one around a
-// compiled region runs nothing else.
-bool Follower::Records(const Call& call) const {
-  return step_ && IsForward(step_->phase) &&
-         (c10::GradMode::is_enabled() || call.op.region == OpTraits::Region::kForward);
-}
-
-void Follower::Prepare(const Call& call, PendingOp& op) {
-  const bool forward = step_ && IsForward(step_->phase);
-  const bool records = Records(call);
-  if (call.op.region != OpTraits::Region::kNone) BeforeRegion(call);
-  if (forward && !records) ledger_.Barrier();
-  if (forward) headroom_.BeforeForwardOp();
-  op.observer->BeforeOp(call);
-  ReadArguments(call, op);
-  op.overwrites = !op.writes.empty();
-
-  if (step_) {
-    ++step_->stats.ops;
-    if (step_->plan) {
-      op.planned = step_->plan->BeforeOp(op.call.id.signature);
-      if (!op.planned && step_->phase != Phase::kOptimizer) ++step_->stats.unmatched_ops;
-    }
-    if (records && op.needs_recipe && op.all_plain && !op.other_stream) RecordRecipe(call, op);
-    const Need need = NeedOf(call, op);
-    MakeRoom(need);
-    if (call.op.convolves && !op.call.known_bytes && at::globalContext().benchmarkCuDNN()) {
-      op.room_bytes = RoomBytes(need);
-    }
-  }
-  OverwriteArguments(call, op, records);
-  if (call.op.role == OpTraits::Role::kForeign || !op.all_plain) {
-    for (const TrackedPtr& input : op.inputs) {
-      if (input->InProgram()) ledger_.Spoil(input);
-    }
-  }
-  TakeHighWater();
-  op.start_bytes = backend_.AllocatedBytes();
-}
-
-void Follower::OverwriteArguments(const Call& call, PendingOp& op, bool records) {
-  const bool copies = step_ && step_->phase != Phase::kOptimizer &&
-                      (call.op.copies || call.op.role == OpTraits::Role::kForeign);
-  for (const PendingOp::Write& write : op.writes) {
-    if (!write.before) continue;
-    // This is how sharded training brings back a weight whose storage it had taken away.
-    const bool refills =
-        copies && (!records || write.before->external || write.before->uninitialized);
-    // If the first time went unseen, a recipe may be relying on bytes that are garbage now.
-    if (refills && write.before->weight && step_->phase == Phase::kBackward) {
-      write.before->lost = true;
-    }
-    TrackedPtr value = ledger_.Overwrite(write.before);
-    value->refilled |= refills;
-    value->place = -1;
-    op.outputs.push_back({std::move(value), write.before, &write.tensor});
-  }
-}
-
-void Follower::ReadArguments(const Call& call, PendingOp& op) {
-  const c10::ArrayRef<c10::IValue> arguments = call.arguments();
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    const bool writes = call.op.Writes(index, arguments);
-    const bool statistics = call.op.access[index] == OpTraits::Access::kStatistics;
-    ForEachTensor(arguments[index], [&](const at::Tensor& tensor) {
-      if (!IsPlain(tensor)) {
-        // A conjugated view, say: it is not followed, but what it writes to is.
-        if (!writes || !tensor.has_storage() || !ledger_.Lookup(tensor)) return;
-      } else if (!ledger_.Tracks(tensor)) {
-        if (writes) op.writes.push_back({tensor, nullptr});
-        return;
-      }
-      TrackedPtr value = Resolve(tensor);
-      value->other_stream |= op.other_stream;
-      const bool fills = index == 0 && call.op.fills && Covers(tensor);
-      // Whatever is read of it was put there unseen.
-      if (value->uninitialized && !fills && !call.op.allocates) {
-        ledger_.Spoil(value);
-        value = ledger_.Lookup(tensor);
-      }
-      if (writes && !std::ranges::any_of(op.writes, [&](auto& w) { return w.before == value; })) {
-        op.writes.push_back({tensor, value});
-      }
-      if (!(writes && statistics)) op.inputs.push_back(std::move(value));
-    });
-  }
-}
-
-TrackedPtr Follower::Find(const at::Tensor& tensor) const {
-  return ledger_.Tracks(tensor) ? ledger_.Lookup(tensor) : nullptr;
+TrackedPtr Follower::FindSource(const at::Tensor& tensor) const {
+  TrackedPtr value = HasBytesOn(tensor, device_) ? lineage_.Lookup(tensor.storage()) : nullptr;
+  return value && lineage_.Trusted(*value) ? value : nullptr;
 }
 
 void Follower::RecordRecipe(const Call& call, PendingOp& op) {
-  const Auditor* auditor = step_->options.auditor;
-  if (auditor != nullptr && !auditor->Trusts(op.call.id.signature)) return;
-  op.recipe = Recipe::Record(call.op, call.arguments(), device_,
-                             [&](const at::Tensor& tensor) { return Find(tensor); });
-  if (!op.recipe) return;
-  // A counter that goes up in place is better held than recomputed from a copy of its last state.
-  for (const PendingOp::Write& write : op.writes) {
-    const bool read = std::ranges::find(op.recipe->inputs, write.before) != op.recipe->inputs.end();
-    if (!write.before || (read && (!write.before->recipe || op.recipe->is_region()))) {
-      op.recipe = nullptr;
-      return;
+  if (op.operands.grows_empty || op.operands.samples) return;
+  if (call.op.random) op.drawing = std::unique_lock(lock_);
+  std::shared_ptr<Recipe> recipe =
+      Recipe::Record(call.op, call.arguments(), device_,
+                     [&](const at::Tensor& tensor) { return FindSource(tensor); });
+  // To put settings back for a rerun would change them under other threads.
+  if (!recipe || !recipe->settings().AgreeWith(*lasting_settings_)) return;
+  for (const Operand& operand : op.operands.list) {
+    if (!operand.written || !operand.input) continue;
+    // A counter that goes up in place is better held than recomputed from a copy of its last state.
+    const bool source = std::ranges::find(recipe->inputs, operand.value) != recipe->inputs.end();
+    if (!source || !operand.value->recipe || recipe->is_region()) return;
+  }
+  // Few regions save their inputs, and by the time that an eviction is called for, the program has
+  // let go of those. Without them, one rerun would have to start from the model's first region.
+  if (recipe->is_region() && !op.planned) {
+    for (const TrackedPtr& input : recipe->inputs) {
+      if (!input->external && lineage_.Pin(*input)) op.step->pinned.push_back(input);
     }
   }
-  if (op.recipe->is_region() && !op.planned) PinSources(*op.recipe);
-  NoteInputs(*op.recipe, op.call.id.signature);
+  if (call.op.casts || call.op.batch_norm) op.arguments = call.arguments().vec();
+  recipe->sequence = ++recipes_;
+  op.recipe = std::move(recipe);
 }
 
-void Follower::NoteInputs(Recipe& recipe, uint64_t signature) {
-  recipe.sequence = ++ops_seen_;
-  for (const TrackedPtr& input : recipe.inputs) {
-    input->read = true;
-    input->shielded = IsWeightCast(*input) || (input->external && !step_->options.weights_declared);
-    ledger_.Expose(input);
-    if (step_->options.audits && !input->refilled) Auditor::Seal(*input, signature);
+void Follower::UnpinAll() {
+  for (const TrackedPtr& value : std::exchange(step_->pinned, {})) lineage_.Unpin(*value);
+}
+
+void Follower::OverwriteOperands(const Call& call, PendingOp& op) {
+  const bool foreign = call.op.role == Role::kForeign;
+  const Phase phase = op.step ? op.step->phase : Phase::kOptimizer;
+  for (const Operand& operand : op.operands.list) {
+    if (!operand.value || !(operand.written || foreign)) continue;
+    if (!operand.written) {
+      lineage_.Spoil(operand.value);
+      continue;
+    }
+    // This is how sharded training brings back a weight whose storage it had taken away.
+    const bool refills = phase != Phase::kOptimizer && (call.op.copies || foreign) &&
+                         (!c10::GradMode::is_enabled() || operand.value->external);
+    if (op.step && operand.value->weight && !refills && !IsForward(phase)) {
+      op.step->stats.updated = true;
+    }
+    TrackedPtr value = lineage_.Overwrite(operand.value);
+    value->refilled |= refills && value->external;
+    value->place = -1;
+    if (!op.tracked) continue;
+    op.written.push_back(*operand.tensor);
+    op.outputs.push_back({std::move(value), operand.value});
+  }
+}
+
+void Follower::RunKernel(const Call& call, PendingOp& op) {
+  const ReachScope reach(op.reach);
+  const KernelContext outer = KernelContext::current;
+  const absl::Cleanup restore = [&] { KernelContext::current = outer; };
+  if (call.op.multiplies && op.adopts) {
+    KernelContext::current.shortage = Shortage::kExceed;  // The library keeps what it takes.
+    backend_.PrepareMatmuls();
+    KernelContext::current = outer;
+  }
+  const auto run = [&] {
+    if (!op.watched) return call.Run();
+    if (const std::scoped_lock lock(lock_); op.step == step_) observer().BeforeKernel(call);
+    KernelContext::current.observed = true;
+    call.Run();
+    if (const std::scoped_lock lock(lock_); op.step == step_) observer().AfterKernel();
+  };
+  if (!call.op.convolves || device_.is_cpu() || !at::globalContext().benchmarkCuDNN()) return run();
+
+  // cuDNN tries kernels with whatever workspace it can get. Refused, it goes on to leaner ones.
+  const torch::jit::Stack arguments = call.stack;
+  try {
+    KernelContext::current.shortage = Shortage::kRefuse;
+    run();
+  } catch (const c10::OutOfMemoryError&) {  // Not even its output had room.
+    KernelContext::current = outer;
+    call.stack = arguments;
+    run();
+  }
+}
+
+void Follower::GiveBack(PendingOp& op) {
+  if (op.step) {
+    op.step->op_running = false;
+    measures_op_ = false;
+  }
+  for (const PendingOp::Loan& loan : op.loans) pager_.GiveBack(*loan.buffer, loan.written);
+}
+
+void Follower::TakeResults(const Call& call, PendingOp& op) {
+  const auto made_by_recipe = [&](const TrackedPtr& value, Recipe::Output output) {
+    output.value = value;
+    output.bytes = value->storage_bytes;
+    op.recipe->outputs.push_back(std::move(output));
+    value->recipe = op.recipe;
+  };
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    op.outputs[i].tensor = &op.written[i];
+    if (!op.recipe) continue;
+    const auto input = std::ranges::find(op.recipe->inputs, op.outputs[i].overwrites);
+    if (input == op.recipe->inputs.end()) continue;
+    made_by_recipe(op.outputs[i].value,
+                   {.overwritten_input = static_cast<int>(input - op.recipe->inputs.begin())});
+  }
+  const bool forward = op.step && IsForward(op.step->phase);
+  const auto take = [&](const at::Tensor& tensor, int position) {
+    if (!IsPlain(tensor) || !HasBytesOn(tensor, device_)) return;
+    const c10::Storage& storage = tensor.storage();
+    BufferPtr buffer = pager_.Find(storage);
+    if (TrackedPtr known = lineage_.Lookup(storage)) {
+      // Backward has written a gradient over a saved value. No recipe can have read that one.
+      const bool donated = call.op.region == Region::kBackward && !known->weight &&
+                           !known->claimed() &&
+                           !std::ranges::count(op.outputs, known, &SeenOp::Output::value);
+      if (!donated) return;
+      lineage_.Forget(*known);
+    }
+    const bool operand =
+        std::ranges::count(op.operands.list, storage.unsafeGetStorageImpl(), &Operand::storage) > 0;
+    if (!buffer && !operand &&
+        (op.recipe || std::cmp_greater_equal(storage.nbytes(), pager_.least_paged_bytes()) ||
+         (op.tracked && forward) || pager_.IsSpilled(storage))) {
+      buffer = pager_.Adopt(storage, forward ? Pager::Origin::kForward : Pager::Origin::kFresh);
+    }
+    if (!op.tracked) return;
+    TrackedPtr value = lineage_.Add(storage, buffer);
+    if (op.recipe && buffer) {
+      made_by_recipe(value, {.result = position, .strides = c10::DimVector(tensor.strides())});
+    }
+    op.outputs.push_back({std::move(value), nullptr, &tensor});
+  };
+  int position = 0;
+  for (const c10::IValue& result : call.results()) {
+    ForEachTensor(result, [&](const at::Tensor& tensor) { take(tensor, position++); });
   }
 }
 
 // Gives the first output a cheaper recipe if there is one. The others are then left with none.
 void Follower::TakeShortcut(const Call& call, PendingOp& op) {
   const auto made = std::ranges::find(op.outputs, nullptr, &SeenOp::Output::overwrites);
-  if (made == op.outputs.end() || made->tensor != &call.results()[0].toTensor()) return;
-  const auto find = [&](const at::Tensor& tensor) { return Find(tensor); };
+  if (made == op.outputs.end() || made->tensor != &call.results()[0].toTensor() ||
+      !made->value->recipe) {
+    return;
+  }
+  const auto find = [&](const at::Tensor& tensor) { return FindSource(tensor); };
   std::shared_ptr<Recipe> shortcut =
       FindShortcut(call, op.arguments, *op.recipe, made->value, find);
   if (!shortcut) return;
   for (const SeenOp::Output& output : op.outputs) output.value->recipe = nullptr;
   shortcut->outputs = {op.recipe->outputs[0]};
-  shortcut->need_bytes = made->value->bytes;
-  NoteInputs(*shortcut, op.call.id.signature);
+  shortcut->sequence = ++recipes_;
   made->value->recipe = std::move(shortcut);
 }
 
-Need Follower::NeedOf(const Call& call, PendingOp& op) {
-  const auto planned =
-      op.planned ? std::optional(step_->plan->NeedBytes(op.planned)) : std::nullopt;
-  Need need = headroom_.Estimate(call, op.call, planned);
-  for (const PendingOp::Write& write : op.writes) {
-    const int64_t rescue = write.before ? Ledger::OverwriteBytes(*write.before) : 0;
-    need.likely_bytes += rescue;
-    need.possible_bytes += rescue;
-  }
-  return need;
-}
-
-void Follower::RunKernel(const Call& call, PendingOp& op) {
-  // An op that may have written anything before it fails cannot simply be run again.
-  const bool retries = !device_.is_cpu() && !call.wrapped &&
-                       call.op.role == OpTraits::Role::kKernel &&
-                       (!op.overwrites || call.op.batch_norm) &&
-                       (!call.op.random || (call.op.rerunnable && !op.other_stream));
-  const auto run = [&] {
-    op.observer->BeforeKernel(call);
-    call.Run();
-    op.observer->AfterKernel();
-  };
-  if (!retries) return run();
-  const size_t base = call.stack.size() - call.arguments().size();
-  op.arguments.assign(call.arguments().begin(), call.arguments().end());
-  std::optional<Draw> draw;
-  if (call.op.random) draw.emplace(call.op, op.arguments, device_);
-  bool first = true;
-  const auto attempt = [&] {
-    if (!std::exchange(first, false)) {
-      call.stack.resize(base);
-      call.stack.insert(call.stack.end(), op.arguments.begin(), op.arguments.end());
-      if (draw) draw->Rewind();
-      op.start_bytes = backend_.AllocatedBytes();
-      backend_.TakeHighWater();
-    }
-    run();
-  };
-  if (!op.room_bytes || !backend_.TryWithin(*op.room_bytes, attempt)) WithRetry(attempt);
-}
-
-void Follower::TrackResults(const Call& call, PendingOp& op) {
-  const auto made_by_recipe = [&](const TrackedPtr& value, Recipe::Output output) {
-    output.value = value;
-    output.bytes = value->storage_bytes;
-    op.recipe->outputs.push_back(std::move(output));
-    value->recipe = op.recipe;
-    ledger_.Expose(value);
-    if (step_ && step_->options.audits && !value->uninitialized && !value->refilled)
-      Auditor::Seal(*value, op.call.id.signature);
-  };
-  for (const SeenOp::Output& output : op.outputs) {
-    if (!op.recipe) break;
-    const auto input = std::ranges::find(op.recipe->inputs, output.overwrites);
-    if (input == op.recipe->inputs.end()) continue;
-    made_by_recipe(output.value,
-                   {.overwritten_input = static_cast<int>(input - op.recipe->inputs.begin())});
-  }
-  if (call.op.region == OpTraits::Region::kBackward) ForgetDonated(call);
-  int index = 0;
-  for (const c10::IValue& result : call.results()) {
-    ForEachTensor(result, [&](const at::Tensor& tensor) {
-      const int position = index++;
-      if (!ledger_.Tracks(tensor) || ledger_.Lookup(tensor)) return;
-      TrackedPtr value = ledger_.Add(tensor);
-      value->uninitialized = call.op.allocates;
-      value->other_stream = op.other_stream;
-      if (op.recipe) {
-        made_by_recipe(value, {.result = position, .strides = c10::DimVector(tensor.strides())});
-      }
-      op.outputs.push_back({std::move(value), nullptr, &tensor});
-    });
-  }
-}
-
 void Follower::Finish(const Call& call, PendingOp& op) {
-  const int64_t peak_bytes = std::max(TakeHighWater(), op.start_bytes);
-  const int64_t need_bytes = peak_bytes - op.start_bytes;
-  headroom_.Learn(op.call, need_bytes);
-  TrackResults(call, op);
-  if (!step_) return;
-  if (op.recipe) {
-    op.recipe->need_bytes = need_bytes + (call.op.random ? kGeneratorStateBytes : 0);
-    if (call.op.casts || call.op.batch_norm) TakeShortcut(call, op);
-  }
-  op.arguments.clear();
-  headroom_.AfterOp();
-
-  if (op.planned) {
-    step_->options.plan->Learn(op.planned, op.call.id.sizes, need_bytes);
-    for (int output = 0; output < std::ssize(op.outputs); ++output) {
-      step_->plan->Bind(op.planned, output, op.outputs[output].value);
+  op.drawing = {};
+  GiveBack(op);
+  if (call.op.collective) {
+    for (const PendingOp::Loan& loan : op.loans) {
+      pager_.Recall(*loan.buffer);
+      pager_.Grant(*loan.buffer, Lease::kWork);
     }
   }
-  if (!step_->watched) return;
-  const int64_t saving = ledger_.SavingBytes();
-  step_->options.observer->AfterOp({.call = call,
-                                    .signature = op.call.id.signature,
-                                    .inputs = op.inputs,
-                                    .outputs = op.outputs,
-                                    .start_bytes = op.start_bytes + saving,
-                                    .peak_bytes = peak_bytes + saving,
-                                    .end_bytes = backend_.AllocatedBytes() + saving});
+  if (op.step != step_) op.step = nullptr;  // Another thread has ended it.
+  if (op.adopts && !op.unwired) TakeResults(call, op);
+  if (!op.step) return;
+  if (!op.arguments.empty()) TakeShortcut(call, op);
+  op.arguments.clear();
+
+  for (int output = 0; op.planned && output < std::ssize(op.outputs); ++output) {
+    op.step->options.policy->BindOutput(op.planned, output, op.outputs[output].value);
+  }
+  if (!op.watched) return;
+  absl::InlinedVector<TrackedPtr, 4> inputs;
+  for (const Operand& operand : op.operands.list) {
+    if (operand.input && operand.value) inputs.push_back(operand.value);
+  }
+  const int64_t end_bytes = PlainBytes();
+  observer().AfterOp({.call = call,
+                      .signature = op.operands.signature,
+                      .inputs = inputs,
+                      .outputs = op.outputs,
+                      .start_bytes = op.start_bytes,
+                      .peak_bytes = std::max(plain_peak_bytes_, end_bytes),
+                      .end_bytes = end_bytes});
 }
 
 }  // namespace lowtide::core

@@ -14,57 +14,71 @@ namespace lowtide::core {
 
 struct Follower::Step {
   StepOptions options;
-  std::optional<PlanRunner> plan;
   StepStats stats;
   Phase phase = Phase::kForward;
   uint64_t phase_range = 0;
-  bool owning = true;
-  bool watched = false;            // An observer wants to hear of every op.
-  bool skims = false;              // See follower_skim.cc.
-  std::vector<Slot*> deferred;     // Null where one has been claimed or discarded.
+  bool watched = false;  // An observer wants to hear of every op.
+  // Ops that the plan has no use for get no recipes, and unless it pages, what they make gets no
+  // buffers. If room is short after all, that can still be swapped.
+  bool skims = false;
+  bool has_unwired = false;  // The program may have taken such a tensor's address unseen.
+  bool op_running = false;
+  int64_t pass_ops = 0;
   std::vector<TrackedPtr> pinned;  // Inputs of compiled regions that no plan covers.
-  int64_t swapped_before = 0;
+
+  // On the pager's clock.
+  int64_t stale_until = 0;
+  int64_t backward_since = kNoLimit;
+
+  Pager::Traffic traffic_before;
   int64_t recomputed_before = 0;
 };
 
-struct Follower::PendingOp {
-  struct Write {
-    at::Tensor tensor;
-    TrackedPtr before;  // Null for an `out=` tensor that has no bytes yet.
-  };
-
-  CallSizes call;
-  absl::InlinedVector<c10::IValue, 12> arguments;  // If they may be needed after the kernel.
-  absl::InlinedVector<TrackedPtr, 4> inputs;
-  absl::InlinedVector<Write, 1> writes;
-  absl::InlinedVector<SeenOp::Output, 3> outputs;
-  std::shared_ptr<Recipe> recipe;
-  bool all_plain = true;
-  bool other_stream = false;
-  bool needs_recipe = true;
-  bool overwrites = false;  // Even if it is skimmed, and so has no `writes`.
-  OpId planned;
-  // For an op that tries kernels with whatever workspace it can get.
-  std::optional<int64_t> room_bytes;
-  int64_t start_bytes = 0;
-  Observer* observer = nullptr;
+// One tensor that autograd has saved. It has a claim on a value, or else it keeps the tensor.
+struct Follower::Slot {
+  Claim claim;
+  View view;
+  at::Tensor kept;
+  c10::VariableVersion version_counter;
+  // Autograd would have kept this very tensor, unless it is the saving node's output.
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> original;
+  std::list<Slot*>::iterator position;
+  int64_t pass = -1;
+  bool skimmed = false;  // It could have had a claim.
 };
+
+// What this thread's kernel, if it is running one, asks of its allocations.
+struct KernelContext {
+  bool observed = false;
+  Shortage shortage = Shortage::kSpill;
+
+  static thread_local KernelContext current;
+};
+inline thread_local KernelContext KernelContext::current;
+
+// This thread's last autograd node when it ran an op with grad mode off, and that of its last
+// custom function in Python. They tell which saves are those of a custom function in C++.
+inline thread_local uint64_t ungraded_node = UINT64_MAX;
+inline thread_local uint64_t python_node = UINT64_MAX;
 
 // The host's time inside the runtime: under its lock, with its own ops unseen.
 class Follower::Session {
  public:
-  explicit Session(Follower& follower) : follower_(follower), lock_(follower.mutex_) {
-    if (follower_.session_depth_++ > 0) return;
-    follower_.observer().OnEnter();
-    follower_.DrainDiscarded();
+  explicit Session(Follower& follower)
+      : follower_(follower),
+        lock_(follower.lock_),
+        timed_(follower_.session_depth_++ == 0 && follower_.Leads() &&
+               !KernelContext::current.observed) {
+    if (timed_) follower_.observer().OnEnter();
+    follower_.pager_.Drain();
+    if (follower_.session_depth_ == 1) follower_.DrainDiscarded();
   }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() {
-    if (follower_.session_depth_ == 1) {
-      follower_.DrainDiscarded();
-      follower_.observer().OnLeave();
-    }
+    if (follower_.session_depth_ == 1) follower_.DrainDiscarded();
+    follower_.pager_.Drain();
+    if (timed_) follower_.observer().OnLeave();
     --follower_.session_depth_;
   }
 
@@ -72,6 +86,7 @@ class Follower::Session {
   Follower& follower_;
   std::scoped_lock<Lock> lock_;
   Unintercepted unseen_;
+  bool timed_;
 };
 
 }  // namespace lowtide::core

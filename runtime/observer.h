@@ -9,8 +9,9 @@
 #include <span>
 
 #include "graph/graph.h"
-#include "runtime/interception.h"
-#include "runtime/tracked.h"
+#include "runtime/hooks/dispatcher.h"
+#include "runtime/memory/pager.h"
+#include "runtime/rerun/tracked.h"
 
 namespace lowtide::core {
 
@@ -32,7 +33,7 @@ struct SeenOp {
   int64_t end_bytes = 0;
 };
 
-// All of these are called under the runtime's lock, but the two around the kernel.
+// All of these are called under the runtime's lock.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -41,7 +42,7 @@ class Observer {
   virtual bool watches_ops() const { return true; }
 
   virtual void OnPhase(Phase /*phase*/) {}
-  virtual void OnStepEnd() {}
+  virtual void OnStepEnd(Pager& /*pager*/) {}
 
   // The host passes from the program to Lowtide, and back.
   virtual void OnEnter() {}
@@ -52,6 +53,9 @@ class Observer {
   virtual void OnInput(const TrackedPtr& /*value*/, const at::TensorBase& /*tensor*/) {}
   virtual void BeforeKernel(const Call& /*call*/) {}
   virtual void AfterKernel() {}
+  // Around an eviction that the kernel's allocation calls for.
+  virtual void OnInterrupted() {}
+  virtual void OnResumed() {}
   virtual void AfterOp(const SeenOp& /*op*/) {}
 
   // Memory that had been there all along is only now counted.
@@ -59,7 +63,8 @@ class Observer {
   virtual void OnSaved(const TrackedPtr& /*value*/) {}
   virtual void OnUnpacked(const TrackedPtr& /*value*/) {}
   virtual void OnUnsaved(const Tracked& /*value*/) {}
-  virtual void OnSpoiled(const TrackedPtr& /*value*/, bool /*was_read*/) {}
+  // Raw code may have changed what came before this value in its storage.
+  virtual void OnSpoiled(const TrackedPtr& /*value*/) {}
 };
 
 }  // namespace lowtide::core

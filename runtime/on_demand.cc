@@ -16,59 +16,145 @@ constexpr int kMaxReruns = 8;
 // Masks and position tables feed every layer. Holding them is cheaper than chaining through them.
 constexpr int64_t kSmallInputRatio = 8;
 
+// What was among this many last operands is likely to be used again soon.
+constexpr int64_t kRecentUses = 256;
+
+class Eviction {
+ public:
+  Eviction(Pager& pager, Lineage& lineage, const Demand& demand)
+      : pager_(pager), lineage_(lineage), demand_(demand), host_(pager.heap().usage()) {
+    // Evicting changes the pager's list, so this works on one of its own.
+    for (Buffer* buffer : pager.residents()) {
+      if (demand.reach == Reach::kStale && buffer->last_use >= demand.stale_until) break;
+      TrackedPtr value = lineage.Of(*buffer);
+      if (value && value->held && !value->weight) {
+        largest_bytes_ = std::max(largest_bytes_, value->bytes);
+      }
+      const bool idle = value && !value->weight && Lineage::Idle(*value);
+      if (idle) idle_bytes_ += value->bytes;
+      if (!idle && buffer->exposed) exposed_bytes_ += buffer->bytes;
+      resident_bytes_ += buffer->bytes;
+      if (idle || buffer->home != nullptr || demand.reach != Reach::kUnseen) {
+        candidates_.push_back({buffer->shared_from_this(), idle ? std::move(value) : nullptr});
+      }
+    }
+  }
+
+  int Run() {
+    if (demand_.reach == Reach::kStale) {
+      PageOut();
+      return evictions_;
+    }
+    Pass([&](Candidate& each) { return each.buffer->place == Place::kLeaving && Swap(each); });
+    if (demand_.pages) PageOut();
+    // What backward has brought back is about to be used.
+    const bool can_page = demand_.reach == Reach::kAll && host_.limit_bytes > 0;
+    EvictSaved(can_page ? demand_.backward_since : kNoLimit);
+    if (!demand_.urgent) return evictions_;
+    PageOut();
+    Pass([&](Candidate& each) { return Swap(each); });
+    const int64_t any = RerunLimits().bytes - 1;
+    Pass([&](Candidate& each) { return IsLeaf(each) && Recompute(each, any); });
+    Pass([&](Candidate& each) { return Recompute(each, any); });
+    return evictions_;
+  }
+
+ private:
+  struct Candidate {
+    BufferPtr buffer;
+    TrackedPtr idle;  // Its value, if only Lowtide has that.
+  };
+
+  template <typename Evict>
+  void Pass(const Evict& evict) {
+    for (Candidate& each : candidates_) {
+      if (freed_bytes_ >= demand_.bytes) return;
+      if (!each.buffer->block || !evict(each)) continue;
+      freed_bytes_ += each.buffer->counted_bytes;
+      ++evictions_;
+    }
+  }
+
+  static bool IsLeaf(const Candidate& each) { return each.idle && each.idle->readers == 0; }
+
+  bool Recompute(Candidate& each, int64_t rerun_bytes) {
+    return each.idle && demand_.may_recompute &&
+           lineage_.Drop(*each.idle, {.bytes = rerun_bytes,
+                                      .reruns = kMaxReruns,
+                                      .hold_bytes = each.idle->bytes / kSmallInputRatio});
+  }
+
+  bool Swap(Candidate& each) {
+    Buffer& buffer = *each.buffer;
+    if (each.idle) pager_.Revoke(buffer, Lease::kAlias);
+    const bool unseen = each.idle || buffer.place == Place::kBoth;
+    return (unseen || demand_.reach != Reach::kUnseen) && pager_.Offload(buffer) &&
+           pager_.Evict(buffer);
+  }
+
+  // Unless the user has set a limit, activations take at most half of what is left on the host.
+  bool HostIsRoomy(const Buffer& buffer) const {
+    const int64_t fleeting_bytes = pager_.fleeting_home_bytes();
+    return host_.limited_by_user || buffer.home != nullptr ||
+           fleeting_bytes + buffer.bytes + pager_.heap().usage().used_bytes <= host_.limit_bytes;
+  }
+
+  void EvictSaved(int64_t used_before) {
+    const auto due = [&](Candidate& each) {
+      return each.idle && each.buffer->last_use < used_before;
+    };
+    const auto swap = [&](Candidate& each) { return HostIsRoomy(*each.buffer) && Swap(each); };
+    int64_t stretch_bytes =
+        std::min(kStretch * largest_bytes_, std::max(idle_bytes_, 2 * largest_bytes_));
+    Pass([&](Candidate& each) {
+      if (!due(each)) return false;
+      const bool swaps_first = demand_.prefer == Method::kSwap || each.buffer->home != nullptr;
+      return (swaps_first && swap(each)) || (IsLeaf(each) && Recompute(each, stretch_bytes)) ||
+             swap(each);
+    });
+    // Longer stretches pay only while they are smaller than the checkpoints that they replace.
+    while (demand_.may_recompute && freed_bytes_ < demand_.bytes &&
+           2 * stretch_bytes < idle_bytes_ - freed_bytes_) {
+      stretch_bytes *= 2;
+      Pass([&](Candidate& each) {
+        return due(each) && IsLeaf(each) && Recompute(each, stretch_bytes);
+      });
+    }
+  }
+
+  // First what nobody has ever had the address of, as someone may have kept it past its step. Such
+  // buffers come last unless they leave the others too little room.
+  void PageOut() {
+    const int64_t recent = pager_.clock() - kRecentUses;
+    const auto worthwhile = [&](const Buffer& buffer) { return buffer.bytes >= least_bytes_; };
+    Pass([&](Candidate& each) {
+      const Buffer& buffer = *each.buffer;
+      return !buffer.exposed && buffer.last_use < recent && worthwhile(buffer) && Swap(each);
+    });
+    if (!demand_.pages && exposed_bytes_ < resident_bytes_ / 4 * 3) {
+      Pass([&](Candidate& each) { return (each.idle || !each.buffer->exposed) && Swap(each); });
+    }
+    Pass([&](Candidate& each) { return worthwhile(*each.buffer) && Swap(each); });
+  }
+
+  Pager& pager_;
+  Lineage& lineage_;
+  const Demand& demand_;
+  HostHeap::Usage host_;
+  int64_t least_bytes_ = pager_.least_paged_bytes();
+  std::vector<Candidate> candidates_;
+  int64_t largest_bytes_ = 0;
+  int64_t idle_bytes_ = 0;
+  int64_t exposed_bytes_ = 0;
+  int64_t resident_bytes_ = 0;
+  int64_t freed_bytes_ = 0;
+  int evictions_ = 0;
+};
+
 }  // namespace
 
-int EvictOnDemand(Ledger& ledger, const Demand& demand) {
-  // Evicting changes the ledger's list, so this works on one of its own.
-  std::vector<TrackedPtr> candidates;
-  int64_t largest_bytes = 0;
-  int64_t evictable_bytes = 0;
-  for (Tracked* value : ledger.held()) {
-    largest_bytes = std::max(largest_bytes, value->bytes);
-    if (!Ledger::Evictable(*value)) continue;
-    candidates.push_back(value->shared_from_this());
-    evictable_bytes += value->bytes;
-  }
-
-  int evictions = 0;
-  int64_t freed_bytes = 0;
-  const auto pass = [&](const auto& evict) {
-    for (const TrackedPtr& value : candidates) {
-      if (freed_bytes >= demand.bytes) return;
-      if (!value->held || !evict(*value)) continue;
-      freed_bytes += value->bytes;
-      ++evictions;
-    }
-  };
-  const auto recompute = [&](Tracked& value, int64_t rerun_bytes) {
-    return demand.may_recompute &&
-           ledger.Drop(value, {.bytes = rerun_bytes,
-                               .reruns = kMaxReruns,
-                               .hold_bytes = value.bytes / kSmallInputRatio});
-  };
-  const auto swap = [&](Tracked& value) {
-    return demand.tier != nullptr && ledger.Offload(value, *demand.tier) && ledger.Drop(value, {});
-  };
-
-  int64_t stretch_bytes =
-      std::min(kStretch * largest_bytes, std::max(evictable_bytes, 2 * largest_bytes));
-  pass([&](Tracked& value) {
-    if (value.copy) return ledger.Drop(value, {});
-    if (demand.prefer == Method::kSwap && swap(value)) return true;
-    return (value.readers == 0 && recompute(value, stretch_bytes)) || swap(value);
-  });
-  // Longer stretches pay only while they are smaller than the checkpoints that they replace.
-  while (demand.may_recompute && freed_bytes < demand.bytes &&
-         2 * stretch_bytes < evictable_bytes - freed_bytes) {
-    stretch_bytes *= 2;
-    pass([&](Tracked& value) { return value.readers == 0 && recompute(value, stretch_bytes); });
-  }
-  if (demand.urgent) {
-    const int64_t any = RerunLimits().bytes - 1;
-    pass([&](Tracked& value) { return value.readers == 0 && recompute(value, any); });
-    pass([&](Tracked& value) { return recompute(value, any); });
-  }
-  return evictions;
+int EvictOnDemand(Pager& pager, Lineage& lineage, const Demand& demand) {
+  return Eviction(pager, lineage, demand).Run();
 }
 
 }  // namespace lowtide::core

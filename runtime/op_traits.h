@@ -7,6 +7,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace lowtide::core {
@@ -14,7 +15,7 @@ namespace lowtide::core {
 struct OpTraits {
   enum class Role : uint8_t {
     kView,      // Neither reads nor writes data.
-    kRestride,  // Changes a tensor's shape in place, and with it the version, but not the data.
+    kMetadata,  // Changes a tensor in place, but not its data.
     kKernel,    // One of PyTorch's own.
     kForeign,   // A custom op or a collective: it may write to any argument, now or later.
   };
@@ -25,18 +26,6 @@ struct OpTraits {
     // only otherwise.
     kStatistics,
   };
-  // How its outputs can outgrow its inputs.
-  enum class Growth : uint8_t {
-    kBroadcast,
-    kMatmul,
-    kConvolution,
-    kLookup,
-    kTable,  // A lookup's gradient.
-    kRepeat,
-    kResample,
-    kSelection,  // By the input's contents, so that equal sizes do not mean equal needs.
-  };
-
   // For the operators that stand for compiled regions; see region.h.
   enum class Region : uint8_t { kNone, kForward, kBackward, kInference };
 
@@ -51,28 +40,36 @@ struct OpTraits {
   c10::OperatorHandle handle;
   uint64_t name_hash = 0;
   Role role = Role::kKernel;
-  Growth growth = Growth::kBroadcast;
   Region region = Region::kNone;
   std::vector<Access> access;  // For each argument.
   size_t returns = 0;
   int training_argument = -1;
   int generator_argument = -1;
   int device_argument = -1;
-  int dtype_argument = -1;
-  int size_argument = -1;
 
-  bool skimmable = false;  // Its sizes decide what it allocates, and its schema what it writes.
+  // Whether a second run gives the same bits.
+  enum class Repeats : uint8_t { kNever, kIfDeterministic, kAlways };
+  Repeats repeats = Repeats::kNever;
+
   bool writes = false;     // To some argument, at least in training.
-  bool rerunnable = false;
-  bool racy = false;       // Gives the same bits twice only with deterministic algorithms on.
   bool random = false;     // Draws from a generator.
-  bool allocates = false;  // Its output is uninitialized.
-  bool fills = false;      // Writes every element of its first argument without reading it.
-  bool convolves = false;  // In either pass. With cudnn.benchmark on, it first tries every kernel.
+  bool allocates = false;  // Its output is uninitialized. Raw code calls these between its steps.
+  bool reads_shapes = false;  // Of its arguments, and nothing else.
+  bool gathers = false;       // Takes rows of its first argument, by the indices in its second.
+  bool fills = false;         // Writes every element of its first argument without reading it.
+  bool pointwise = false;
+  bool multiplies = false;  // It may call the matmul library.
+  bool convolves = false;   // In either pass. With cudnn.benchmark on, it first tries every kernel.
   bool casts = false;
   bool batch_norm = false;  // PyTorch's own kernel, not a library's.
   bool copies = false;      // The kind of op with which sharded training refills a weight.
+  bool collective = false;  // It goes on using its arguments after it has returned.
+  bool shares = false;      // Its result comes to own its argument's memory too.
+  bool lists = false;       // It does the same to each place of its lists, one apart from another.
 };
+
+// Whether that op of `aten`, such as "addmm", is known to give the same bits twice.
+bool AlwaysRepeats(const std::string& name, const std::string& overload);
 
 // Calls `visit` on each defined tensor in an argument or a result.
 template <typename Visit>

@@ -19,14 +19,17 @@ uint64_t Extend(std::array<uint64_t, 3>& trail, uint64_t signature) {
 }  // namespace
 
 PlanCursor::PlanCursor(std::shared_ptr<const Plan> plan)
-    : plan_(std::move(plan)), habits_(plan_->ops.size()) {
+    : plan_(std::move(plan)), roles_(plan_->ops.size()) {
   for (int op = 0; op < std::ssize(plan_->ops); ++op) {
     ops_by_trail_[Extend(trail_, plan_->ops[op].signature)].emplace_back(op);
   }
   for (int place = 0; place < std::ssize(plan_->values); ++place) {
     const PlannedValue& value = plan_->values[place];
+    if (value.reader)
+      roles_[value.reader->op.index].inputs.emplace_back(value.reader->input, place);
+    if (!value.producer) continue;
     places_[{value.producer, value.output}] = place;
-    if (Habit* habit = HabitOf(value.producer)) habit->named = true;
+    roles_[value.producer.index].named = true;
     if (value.method == Method::kRecompute) MarkAsRerun(value.producer);
   }
   for (const Action& action : plan_->actions) {
@@ -36,9 +39,10 @@ PlanCursor::PlanCursor(std::shared_ptr<const Plan> plan)
   Rewind();
 }
 
-void PlanCursor::Rewind() {
-  next_ = OpId(0);
-  next_action_ = 0;
+void PlanCursor::Rewind(OpId op) {
+  next_ = op;
+  next_action_ =
+      std::ranges::lower_bound(plan_->actions, op, {}, &Action::op) - plan_->actions.begin();
   trail_ = {};
 }
 
@@ -63,17 +67,8 @@ std::span<const Action> PlanCursor::TakeUpTo(OpId op) {
   return actions.subspan(first, next_action_ - first);
 }
 
-void PlanCursor::Learn(OpId op, uint64_t sizes, int64_t need_bytes) {
-  habits_[op.index].sizes = sizes;
-  habits_[op.index].need_bytes = need_bytes;
-}
-
-PlanCursor::Habit* PlanCursor::HabitOf(OpId op) {
-  return op && op.index < std::ssize(habits_) ? &habits_[op.index] : nullptr;
-}
-
 void PlanCursor::MarkAsRerun(OpId op) {
-  if (Habit* habit = HabitOf(op)) habit->rerun = true;
+  if (op && op.index < std::ssize(roles_)) roles_[op.index].rerun = true;
 }
 
 bool PlanCursor::finished() const {

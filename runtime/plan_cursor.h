@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "graph/plan.h"
 
 namespace lowtide::core {
@@ -24,7 +25,8 @@ class PlanCursor {
 
   const Plan& plan() const { return *plan_; }
 
-  void Rewind();
+  // Goes to that op, before its actions.
+  void Rewind(OpId op = OpId(0));
 
   // The planned op that the step is about to run, or none.
   OpId Match(uint64_t signature);
@@ -33,21 +35,18 @@ class PlanCursor {
   std::span<const Action> TakeDue() { return TakeUpTo(next_); }
   std::span<const Action> TakeUpTo(OpId op);
 
-  // What a planned op was like when it was last tracked.
-  struct Habit {
-    uint64_t sizes = 0;
-    int64_t need_bytes = 0;
-    bool named = false;  // The plan names an output of it.
+  // What the plan wants of one of its ops.
+  struct Role {
+    bool named = false;  // The plan names an output of it, or a later version of one.
     bool rerun = false;  // The plan may rerun it, or an op that reads an output of it.
+    // Those of its inputs that the plan knows by it, each with its place in plan().values.
+    absl::InlinedVector<std::pair<int, int>, 1> inputs;
   };
-  // Null after the last op.
-  const Habit* NextHabit() const {
-    return next_.index < std::ssize(habits_) ? &habits_[next_.index] : nullptr;
-  }
-  void Learn(OpId op, uint64_t sizes, int64_t need_bytes);
+  const Role& RoleOf(OpId op) const { return roles_[op.index]; }
+  void MarkAsNamed(OpId op) { roles_[op.index].named = true; }
   void MarkAsRerun(OpId op);
 
-  // Whether the last step went just as planned, so that the habits are all known.
+  // Whether the last step went just as planned, so that the roles are all known.
   bool rehearsed() const { return rehearsed_; }
   void set_rehearsed(bool rehearsed) { rehearsed_ = rehearsed; }
 
@@ -59,12 +58,10 @@ class PlanCursor {
   int PlaceOf(OpId producer, int output) const;
 
  private:
-  Habit* HabitOf(OpId op);
-
   std::shared_ptr<const Plan> plan_;
   absl::flat_hash_map<uint64_t, std::vector<OpId>> ops_by_trail_;
   absl::flat_hash_map<std::pair<OpId, int>, int> places_;
-  std::vector<Habit> habits_;
+  std::vector<Role> roles_;
   bool rehearsed_ = false;
 
   OpId next_{0};

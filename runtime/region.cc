@@ -8,15 +8,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "graph/graph.h"
-#include "runtime/interception.h"
+#include "runtime/hooks/dispatcher.h"
 
 namespace lowtide::core {
 namespace {
 
 // By RegionCall::Pass.
 constexpr std::array kNames = {kRegionForward, kRegionBackward, kRegionInference};
-constexpr const char* kSchema =
-    "(Any body, int code, int guess_bytes, Tensor[] inputs, Tensor(a!)[] written) -> Tensor[]";
+constexpr const char* kSchema = "(Any body, Tensor[] inputs, Tensor(a!)[] written) -> Tensor[]";
 
 struct Body final : torch::CustomClassHolder {
   explicit Body(decltype(RegionCall::body) body) : run(std::move(body)) {}
@@ -26,7 +25,6 @@ struct Body final : torch::CustomClassHolder {
 void RunBody(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   RegionCall::Tensors written = torch::jit::pop(*stack).toTensorVector();
   RegionCall::Tensors inputs = torch::jit::pop(*stack).toTensorVector();
-  torch::jit::drop(*stack, 2);
   const auto body = c10::static_intrusive_pointer_cast<Body>(torch::jit::pop(*stack).toCapsule());
   stack->emplace_back(body->run(std::move(inputs), std::move(written), body.use_count() > 1));
 }
@@ -55,8 +53,7 @@ void RunRegion(RegionCall region) {
   torch::jit::Stack stack;
   torch::jit::push(stack,
                    c10::IValue::make_capsule(c10::make_intrusive<Body>(std::move(region.body))),
-                   region.code, region.guess_bytes, std::exchange(region.inputs, {}),
-                   std::exchange(region.written, {}));
+                   std::exchange(region.inputs, {}), std::exchange(region.written, {}));
   // Any backend's key leads to the one kernel.
   Announce({.op = operators[2 * static_cast<size_t>(region.pass) + (region.foreign ? 1 : 0)],
             .keys = c10::DispatchKeySet(c10::DispatchKey::CPU),

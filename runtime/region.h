@@ -22,8 +22,6 @@ struct RegionCall {
   Pass pass = Pass::kForward;
   // It has custom ops or collectives, which may write to any input, or it cannot be run twice.
   bool foreign = false;
-  int64_t code = 0;         // Tells its code from other regions'.
-  int64_t guess_bytes = 0;  // How far it is expected to raise the allocator's count.
   Tensors inputs;
   Tensors written;
   // Runs the region. A rerun gives it nothing as `written`: it must then work on copies of what
@@ -32,10 +30,8 @@ struct RegionCall {
   std::function<Tensors(Tensors inputs, Tensors written, bool kept)> body;
 };
 
-// Where the operators that stand for regions have their arguments.
-inline constexpr int kRegionCodeArgument = 1;
-inline constexpr int kRegionGuessArgument = 2;
-inline constexpr int kRegionWrittenArgument = 4;
+// Where the operators that stand for regions have `written`.
+inline constexpr int kRegionWrittenArgument = 2;
 
 void RunRegion(RegionCall region);
 

@@ -9,16 +9,21 @@ namespace lowtide::core {
 
 struct StepStats {
   int64_t peak_bytes = 0;
-  int64_t swapped_bytes = 0;
+  int64_t swapped_bytes = 0;  // Copied to the host.
+  int64_t fetched_bytes = 0;  // Copied back.
+  int64_t spilled_bytes = 0;  // Allocated on the host, for want of room.
   int64_t recomputed_bytes = 0;
+  int64_t host_bytes = 0;           // The most that was on the host at once.
+  int64_t host_reserved_bytes = 0;  // What that took there.
   int64_t unplanned_evictions = 0;  // Made on demand, to stay inside the budget.
   int64_t unmatched_ops = 0;        // Of forward and backward, not found in the plan.
   int64_t ops = 0;
-  int64_t skimmed_ops = 0;    // Run with no tracking, as the plan has no use for them.
-  int64_t saved_tensors = 0;  // That autograd still has with Lowtide.
+  int64_t skimmed_ops = 0;  // Run with no recipe, as the plan has no use for them.
   // The count at which the device ran out of memory, and Lowtide evicted and went on; or 0.
   int64_t out_of_memory_bytes = 0;
-  bool saw_backward = false;
+  int passes = 0;            // Forward passes that backward has followed.
+  bool graph_lives = false;  // What was saved before the last backward is not all gone.
+  bool updated = false;      // An optimizer has changed the weights.
 };
 
 }  // namespace lowtide::core

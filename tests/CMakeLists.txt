@@ -28,8 +28,8 @@ if(LOWTIDE_TORCH)
   # The objects are named because some only register with the dispatcher, and a linker takes from a
   # static library just what is referred to.
   set(runtime $<FILTER:$<TARGET_OBJECTS:lowtide_runtime>,INCLUDE,\\.o$>)
-  lowtide_test(runtime lowtide_profiler ${runtime})
-  lowtide_test(profiler lowtide_profiler ${runtime})
+  lowtide_test(runtime lowtide_govern ${runtime})
+  lowtide_test(profiler lowtide_govern ${runtime})
 endif()
 
 if(LOWTIDE_CUDART_DIR)

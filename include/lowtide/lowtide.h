@@ -1,8 +1,8 @@
 // Lowtide for C++: name a memory budget, and get the same gradients inside it.
 //
-//   lowtide::Budget budget(lowtide::Options{.budget = "20GiB"});
+//   lowtide::Limit limit(lowtide::Options{.budget = "20GiB"});
+//   module.to(torch::kCUDA);  // It need not fit.
 //   for (auto& batch : *loader) {
-//     auto step = budget.Step();  // Follows until the end of the scope.
 //     optimizer.zero_grad();
 //     Loss(module, batch).backward();
 //     optimizer.step();
@@ -23,11 +23,15 @@
 #include <string>
 #include <vector>
 
+namespace at {
+class Tensor;
+}  // namespace at
+
 namespace lowtide {
 
 namespace core {
 struct Access;
-class Governor;
+class Limit;
 struct Plan;
 struct Profile;
 }  // namespace core
@@ -90,9 +94,9 @@ struct Options {
   std::string budget = {};
   // The path of a saved plan, which skips the measuring.
   std::string plan = {};
-  // The most to swap out at once. By default, half of the host's available memory.
+  // The most to have on the host at once. By default, what the host can spare.
   std::string host_limit = {};
-  // Where a CPU's swap file goes. By default, the temporary directory.
+  // Where a CPU's swap file goes. By default, a temporary directory on a disk.
   std::string swap_dir = {};
   // Throw BudgetError after a step that was over the budget, where otherwise it warns once.
   bool strict = false;
@@ -100,7 +104,36 @@ struct Options {
   std::string device = {};
 };
 
-class Budget {
+// What a Limit and a Budget tell of their steps.
+class Limited {
+ public:
+  // Each is empty until a step has been measured.
+  std::optional<Profile> profile() const;
+  std::optional<Plan> plan() const;
+  // The highest peak of any step so far.
+  int64_t peak_bytes() const;
+
+ protected:
+  explicit Limited(const Options& options);
+  Limited(Limited&&) noexcept = default;
+  Limited& operator=(Limited&&) noexcept = default;
+  ~Limited() = default;
+
+  std::shared_ptr<core::Limit> limit_;
+};
+
+// Limits the whole process for as long as it lives, and finds the steps by itself. A strict one
+// throws from the first op after a step that was over the budget.
+class Limit : public Limited {
+ public:
+  explicit Limit(const Options& options);
+  Limit(const Limit&) = delete;
+  Limit& operator=(const Limit&) = delete;
+  ~Limit();
+};
+
+// Limits only the steps that the program marks.
+class Budget : public Limited {
  public:
   class [[nodiscard]] Scope {
    public:
@@ -111,30 +144,20 @@ class Budget {
 
    private:
     friend class Budget;
-    explicit Scope(core::Governor& governor);
+    explicit Scope(core::Limit& limit);
 
-    core::Governor& governor_;
+    core::Limit& limit_;
     int exceptions_;
   };
 
-  explicit Budget(const Options& options);
-  Budget(Budget&&) noexcept;
-  Budget& operator=(Budget&&) noexcept;
-  ~Budget();
+  explicit Budget(const Options& options) : Limited(options) {}
 
   // Follows this thread, and the backward passes that it starts, until the end of the scope.
   Scope Step();
-
-  // Each is empty until a step has been measured.
-  std::optional<Profile> profile() const;
-  std::optional<Plan> plan() const;
-  // The highest peak of any step so far.
-  int64_t peak_bytes() const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
 };
+
+// Keeps the tensor's memory where it is for life. Otherwise an address is good for one step.
+void Pin(const at::Tensor& tensor);
 
 struct ProfileOptions {
   std::string mode = "memory";  // "time", "memory" or "swap".

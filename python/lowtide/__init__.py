@@ -1,6 +1,6 @@
 """Name a memory budget; get the same gradients, inside that budget.
 
-tide = lowtide.limit(model, "20GiB")  # The training loop stays as it is.
+lowtide.limit("20GiB")  # The rest of the script stays as it is.
 """
 
 import torch
@@ -17,11 +17,13 @@ if torch.__version__ != _build.TORCH_VERSION:
 
 from ._advise import Meter, advise
 from ._buckets import advise_buckets
-from ._budget import Budget, BudgetWarning, CheckpointWarning
+from ._budget import Budget, BudgetWarning
 from ._core import Advice, BucketAdvice, BudgetError, Estimate, Plan, Profile
 from ._inductor import CompileWarning
 from ._limit import Limit, limit
+from ._pointers import pin
 from ._profile import plan, profile
+from ._subject import CheckpointWarning
 
 __version__ = _build.VERSION
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "advise",
     "advise_buckets",
     "limit",
+    "pin",
     "plan",
     "profile",
 ]

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from . import _core
-from ._budget import Governed, Path, Size, path_text, size_text
+from ._budget import Path, Size, path_text, size_text
+from ._hooks import install_hooks
 from ._profile import _PhaseMarks
-from ._subject import install_hooks
 
 
 class Meter:
@@ -71,7 +71,7 @@ def advise(
         global_batch: Samples for each optimizer step, to weigh gradient accumulation.
         methods: Your own, to compare with none, recompute, swap and both.
         tag: A name for this machine; by default the device's.
-        host_limit: The most to swap out at once.
+        host_limit: The most to have on the host at once.
         swap_dir: Where a CPU's swap file goes.
     """
     usage = "advise() takes a function from a batch size to a step, which is a function too"
@@ -96,13 +96,13 @@ def advise(
             return str(error)
 
     install_hooks()
-    Governed._end_lingering(lambda _: True)
-    return _core.advise(
-        measure,
-        _batches_text(batches),
-        size_text(budget),
-        None if fragmentation is None else str(fragmentation),
-        None if global_batch is None else operator.index(global_batch),
-        [meter._meter for meter in meters],
-        tag,
-    )
+    with _core.Paused():
+        return _core.advise(
+            measure,
+            _batches_text(batches),
+            size_text(budget),
+            None if fragmentation is None else str(fragmentation),
+            None if global_batch is None else operator.index(global_batch),
+            [meter._meter for meter in meters],
+            tag,
+        )

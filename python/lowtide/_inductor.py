@@ -19,15 +19,12 @@ from torch import fx
 from . import _core
 
 Compiled = Callable[..., Any]
-Launch = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NAMES = (
-    "torch._C:_current_autograd_node",
     "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
-    "torch._C:_dynamo.eval_frame.set_eval_frame",
     "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch._dynamo.convert_frame:compile_lock",
     "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
@@ -41,10 +38,15 @@ _NAMES = (
     "torch._inductor.output_code:CompiledFxGraph.__call__",
 )
 
-# In a graph's generated code: ops that may write to any argument, and ops whose bits vary or whose
-# state is hidden.
+# In a graph's generated code: ops that may write to any argument, calls of PyTorch's own kernels,
+# and generated kernels whose bits vary.
 _FOREIGN = re.compile(r"torch\.ops\.(?!aten\.|prims\.|inductor\._|mkl)\w+\.")
-_UNREPEATABLE = re.compile(r"atomic_\w+[(<]|index_put|index_add|scatter_(add|reduce)|cumsum|_rnn\b")
+_CALL = re.compile(r"^[^#\n]*?\b(?:aten|extern_kernels)\.(\w+)(?:\.(\w+))?\(", re.MULTILINE)
+_RACY = re.compile(
+    r"atomic_\w+[(<]|decoupled_lookback|transposed=True"
+    r"|aten\.(_unsafe_)?(index_(put|add|copy|reduce)|scatter|put\b|max_unpool)"
+)
+_RANDOM = re.compile(r"aten\.rand|dropout")
 
 # Ops whose subgraphs are partitioned by themselves.
 _NESTING = (
@@ -71,62 +73,17 @@ def warn_of_fault(doing: str, error: Exception) -> None:
     )
 
 
-def _skip(function: Function, callees: bool) -> Function:
-    with contextlib.suppress(AttributeError):  # It is reported if a model is compiled.
-        frames = torch._C._dynamo.eval_frame
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        strategy = frames._FrameExecStrategy(skip, skip if callees else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
 def untraced(function: Function) -> Function:
     """Dynamo compiles neither the function's frame nor any below, unless it inlines the call."""
-    return _skip(function, callees=True)
-
-
-def untraced_itself(function: Function) -> Function:
-    return _skip(function, callees=False)
-
-
-@untraced_itself
-def around_traced(work: Callable[[Compiled], Any], inner: Compiled) -> Any:
-    """Runs `work(inner)` out of Dynamo's sight, but for its calls of `inner`."""
-    try:
-        set_callback = torch._C._dynamo.eval_frame.set_eval_frame
-    except AttributeError:
-        return work(inner)
-    callback = set_callback(None)
-
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        set_callback(callback)
-        try:
-            return inner(*args, **kwargs)
-        finally:
-            set_callback(None)
-
-    try:
-        return work(inner if callback is None else traced)
-    finally:
-        set_callback(callback)
-
-
-def break_graph(reason: str) -> None:
-    """Does nothing in an export. Under torch 2.11's Dynamo, is_exporting() is always true."""
-    if not getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()):
-        torch._dynamo.graph_break(msg=reason)
+    with contextlib.suppress(AttributeError):  # It is reported if a model is compiled.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_tracing() -> bool:
     return torch._guards.TracingContext.try_get() is not None
-
-
-def is_compiled_context(context: object) -> bool:
-    return type(context).__name__ == "CompiledFunctionBackward"
-
-
-def running_context() -> object:
-    return torch._C._current_autograd_node()
 
 
 def under_saved_tensor_hooks() -> bool:
@@ -301,21 +258,29 @@ def _partitioner_class() -> Any:
     return LowtidePartitioner
 
 
+def _repeats(graph: Any) -> bool:
+    """Whether a second run of the graph's code gives the same bits."""
+    source = graph.source_code
+    calls = set(_CALL.findall(source))
+    names = {name for name, _ in calls}
+    on_gpu = "cuda" in graph.device_types
+    return not (
+        _RACY.search(source)
+        # Only one device's random state is kept for a rerun.
+        or (len(graph.device_types) > 1 and _RANDOM.search(source))
+        or (on_gpu and "convolution" in names and _core.searches_convolutions())
+    ) and all(_core.always_repeats(name, "" if kind == "default" else kind) for name, kind in calls)
+
+
 def _describe(graph: Any) -> _core.Code:
     kind = _core.Pass.FORWARD
     if graph.fx_kwargs.get("is_backward"):
         kind = _core.Pass.BACKWARD
     elif graph.fx_kwargs.get("is_inference"):
         kind = _core.Pass.INFERENCE
-    source = graph.source_code
-    unrepeatable = kind == _core.Pass.FORWARD and _UNREPEATABLE.search(source)
-    return _core.Code(
-        hash(graph.cache_key),
-        kind,
-        sorted(graph.mutated_input_idxs),
-        foreign=bool(unrepeatable or _FOREIGN.search(source)),
-        mixed=len(graph.device_types) > 1,
-    )
+    unrepeatable = kind == _core.Pass.FORWARD and not _repeats(graph)
+    foreign = unrepeatable or bool(_FOREIGN.search(graph.source_code))
+    return _core.Code(kind, sorted(graph.mutated_input_idxs), foreign)
 
 
 def _lacking() -> str | None:
@@ -354,11 +319,11 @@ def _without_cuda_graphs(wrapper: Any) -> Any:
 
 def install(
     make_region: Callable[[Source, fx.GraphModule, Sequence[Any]], Compiled],
-    launcher: Callable[[_core.Code], Launch],
+    before_forward: Callable[[], None],
 ) -> None:
-    """Sends a followed step's training graphs to `make_region`, and their code to `launcher`.
+    """Sends training graphs to `make_region`, and each run of Inductor's code to the runtime.
 
-    Dynamo's guards tell a followed step from any other by its dispatch keys, so a model is
+    Dynamo's guards tell a followed thread from any other by its dispatch keys, so a model is
     compiled anew for it, and goes back to its own code afterwards.
     """
     wrapper_class: Any = getattr(torch, "_TorchCompileInductorWrapper", None)
@@ -371,7 +336,7 @@ def install(
     def follow_code() -> None:
         graph_class: Any = torch._inductor.output_code.CompiledFxGraph
         call_plainly = graph_class.__call__
-        launches: dict[str, Launch] = {}
+        codes: dict[tuple[str, bool], _core.Code] = {}
 
         @untraced
         def run(graph: Any, arguments: list[Any]) -> Any:  # A rerun may come from any frame.
@@ -381,9 +346,12 @@ def install(
         def call(graph: Any, arguments: list[Any]) -> Any:
             if not _core.intercepting():
                 return call_plainly(graph, arguments)
-            if graph.cache_key not in launches:
-                launches[graph.cache_key] = launcher(_describe(graph))
-            return launches[graph.cache_key](functools.partial(run, graph), arguments)
+            key = graph.cache_key, _core.searches_convolutions()
+            if key not in codes:
+                codes[key] = _describe(graph)
+            if codes[key].kind == _core.Pass.FORWARD:
+                before_forward()
+            return codes[key].launch(functools.partial(run, graph), arguments)
 
         graph_class.__call__ = call
 

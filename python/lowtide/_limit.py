@@ -1,171 +1,96 @@
-"""A budget that lives on a model, and finds the training loop's steps by itself."""
+"""A budget for the whole process, which finds the training loop's steps by itself."""
 
-import functools
-import warnings
-from collections.abc import Callable
-from typing import Any
+import atexit
+import contextlib
+import weakref
 
-import torch
 from torch import nn
-from torch.utils import _pytree
 
-from . import _core, _inductor, _subject
-from ._budget import BudgetWarning, Governed, Path, Size, is_over, is_past_backward
+from . import _core
+from ._budget import Path, Size, create, repr_html
 
-# The ways into a model. `_call_impl` is around the model's hooks, where FSDP gathers its weights;
-# PEFT calls `forward` itself; a Lightning module's `training_step` may call neither.
-_ENTRIES = ("_call_impl", "forward", "training_step")
-
-# Models that keep joining a step whose own model is not called again start steps of their own.
-_MOST_JOINS = 16
-
-_INSIDE_A_GRAPH = (
-    "lowtide.limit() is on a module that is called inside this graph. Put the limit on what "
-    "torch.compile() returned, or use `with lowtide.Budget(...)` around the compiled call."
-)
+# Those in force, by the id of their model. One may have none.
+_limits: dict[int | None, "Limit"] = {}
 
 
-class _Entry:
-    """Stands in for one of a model's methods. Copies and pickles of the model come without it."""
-
-    def __init__(self, tide: "Limit", model: nn.Module, name: str) -> None:
-        self.shadowed = vars(model).get(name)
-        self.method = getattr(model, name)
-        self.tide, self.model, self.name = tide, model, name
-        functools.update_wrapper(self, self.method, updated=())
-
-    @_inductor.untraced_itself
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            call = functools.partial(self.tide._call, self.model, args, kwargs)
-            return _inductor.around_traced(call, self.method)
-        if torch.is_grad_enabled() and not self.tide._running:
-            # A step cannot begin inside a graph. After the break, Python makes this call.
-            _inductor.break_graph(_INSIDE_A_GRAPH)
-        return self.method(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        if self.shadowed is not None:
-            return functools.partial, (self.shadowed,)
-        return getattr, (self.model, self.name)
-
-    def remove(self) -> None:
-        if vars(self.model).get(self.name) is not self:
-            return  # Something else has wrapped it since; this then only passes calls on.
-        if self.shadowed is None:
-            del vars(self.model)[self.name]
-        else:
-            vars(self.model)[self.name] = self.shadowed
-
-
-class Limit(Governed):
+class Limit(_core.Limit):
     """What `limit` returns."""
 
-    def __init__(self, model: nn.Module, *options: Any) -> None:
-        super().__init__(_subject.Subject(model), *options)
-        self._device: torch.device | None = None
-        self._running = False
-        self._joins = 0
-        if isinstance(earlier := vars(model).get(_ENTRIES[0]), _Entry):
-            earlier.tide.remove()
-        self._entries = [_Entry(self, model, name) for name in _ENTRIES if hasattr(model, name)]
-        for entry in self._entries:
-            vars(model)[entry.name] = entry
+    def __init__(self, options: _core.Options, model: nn.Module | None) -> None:
+        super().__init__(options)
+        self._key = None if model is None else id(model)
+        # Nothing is put on the model, so it can be copied, scripted and freed as ever.
+        self._model = model is not None and weakref.ref(model, lambda _: self._end(recall=False))
+        earlier = _limits.get(self._key)
+        try:
+            self._impose()
+            _limits[self._key] = self
+        except BaseException:
+            self.remove()
+            raise
+        if earlier:
+            earlier.remove()
 
     def remove(self) -> None:
-        """Leaves the model as it was. A backward pass that is still to come works as before."""
-        while self._entries:
-            self._entries.pop().remove()
-        if Governed._lingering is self:
-            self._end()
+        """Ends the limit. What was paged out comes back to the device, as far as it fits."""
+        self._end(recall=True)
 
-    def _call(self, model: nn.Module, args: Any, kwargs: Any, method: Callable[..., Any]) -> Any:
-        if self._running or not self._entries:
-            return method(*args, **kwargs)
-        if _core.in_backward():
-            if self._governor is None and not self._noted_checkpoint:
-                self._noted_checkpoint = True
-                warnings.warn(
-                    "The budget is not kept: the whole model runs inside a reentrant checkpoint, "
-                    "out of Lowtide's sight. Remove that checkpoint() call, or put the limit on "
-                    "the module that makes it.",
-                    BudgetWarning,
-                    stacklevel=3,
-                )
-            return method(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            self._end_lingering(is_over)
-            return method(*args, **kwargs)
+    def _end(self, recall: bool) -> None:
+        self._model = False
+        if _limits.get(self._key) is self:
+            del _limits[self._key]
+        self._remove(recall)
 
-        own = Governed._lingering is self or self._joins >= _MOST_JOINS
-        self._end_lingering(is_past_backward if own else is_over)
-        leads = _core.open_step() is None
-        if leads:
-            self._follow_device(model)
-        self._joins = 0 if leads else self._joins + 1
-        leaves = _pytree.tree_leaves((args, kwargs))
-        self._begin(sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor)))
-        try:
-            if leads:
-                Governed._lingering = self
-                _core.set_owning(False)
-            self._running = True
-            _core.mark_phase("forward")
-            with self._owning():
-                result = method(*args, **kwargs)
-            _core.mark_phase("loss")
-        except BaseException:
-            self._end(failed=True)
-            raise
-        finally:
-            self._running = False
-        if not leads:
-            self._end()
-        return result
-
-    def _follow_device(self, model: nn.Module) -> None:
-        """Starts afresh if the model has been moved."""
-        first = next(iter(model.parameters()), None)
-        device = None if first is None else first.device
-        if device != self._device:
-            self._device, self._governor = device, None
+    _repr_html_ = repr_html
 
 
-_subject.after_optimizer.append(lambda: Governed._end_lingering(is_over))
+@atexit.register
+def _end_all() -> None:
+    """While Python still runs, as the limits hold its objects."""
+    for tide in [*_limits.values()]:
+        with contextlib.suppress(RuntimeError):  # The device may have failed, and has said so.
+            tide._end(recall=False)
 
 
 def limit(
-    model: nn.Module,
+    model: nn.Module | Size | None = None,
     budget: Size | None = None,
     *,
     plan: _core.Plan | Path | None = None,
     host_limit: Size | None = None,
     swap_dir: Path | None = None,
     strict: bool = False,
-    partition: bool = True,
+    partition: bool | None = None,
 ) -> Limit:
-    """Keeps every training step of `model` inside `budget`, with the same results as before.
+    """Keeps the process inside `budget` from now on, with the same results as before.
+
+    Call it as `limit("24GiB")` before the model is made, or as `limit(model, "24GiB")`.
 
     Args:
-        model: Hooked in place. An earlier limit on it is removed.
-        budget: The most that PyTorch may have allocated on the model's device, weights and
-            optimizer state included: "20GiB", a number of bytes, "50%" of the peak without a
-            limit, or "auto" for what the device allows. May be left out if there is a plan.
+        model: Says which device is meant, and the limit ends when it is freed. An earlier limit
+            with the same model, or with none, is removed.
+        budget: The most that PyTorch may have allocated on the device, weights and optimizer state
+            included: "20GiB", a number of bytes, "50%" of the peak without a limit, or "auto" for
+            what the device allows. May be left out if there is a plan.
         plan: A Plan, or the path of one. It skips the measuring.
-        host_limit: The most to swap out at once. By default, half of the host's available memory.
-        swap_dir: Where a CPU's swap file goes. By default, the temporary directory.
-        strict: Raise BudgetError after a step that was over the budget, in place of one warning.
+        host_limit: The most to have on the host at once. By default, what the host can spare.
+        swap_dir: Where a CPU's swap file goes. By default, a temporary directory on a disk.
+        strict: Raise BudgetError after a step for which the budget was too low, in place of one
+            warning.
         partition: Choose what torch.compile's regions save, which can change their rounding.
-            Otherwise their results stay those of the same compiled model without a limit.
+            Otherwise their results stay those of the same compiled model without a limit. By
+            default it is on, unless torch.use_deterministic_algorithms is.
     """
+    if budget is None and isinstance(model, Size):
+        model, budget = None, model
     if isinstance(model, nn.DataParallel):
         raise TypeError(
             "A budget is for one device, and DataParallel uses several. "
             "Use DistributedDataParallel, with a limit in each process."
         )
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | None):
         raise TypeError(
             f"limit() takes a torch.nn.Module, not {type(model).__name__}. "
-            "For any other step, use `with lowtide.Budget(...)`."
+            'Leave it out, as in limit("20GiB").'
         )
-    return Limit(model, budget, plan, host_limit, swap_dir, strict, partition)
+    return Limit(create(model, budget, plan, host_limit, swap_dir, strict, partition), model)

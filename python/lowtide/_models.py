@@ -16,7 +16,8 @@ from torch import nn
 from torch.export.passes import move_to_device_pass
 
 from . import _core
-from ._subject import NamedTensor, install_hooks, weights
+from ._hooks import install_hooks
+from ._subject import NamedTensor, weights
 
 
 def _tensors_in(output: object) -> Iterator[torch.Tensor]:

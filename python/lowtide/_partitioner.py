@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 
 from . import _core
+from ._inductor import untraced
 from ._joint import Saved, Sizes
 from ._regions import Call, Region
 
@@ -37,12 +38,10 @@ class Partitioner:
         self._counts: collections.Counter[int] = collections.Counter()
         self._calls: list[Call | None] = []
         self._revisions = 0
-        self._following = False  # The choices are a saved plan's.
         # The step for which the choices were made: its calls, and its bytes at the start and peak.
         self._basis: tuple[object, int, int] | None = None
 
     def follow(self, plan: _core.Plan) -> None:
-        self._following = True
         for entry in _core.partitions_of(plan):
             saved = None if entry.saved is None else tuple(entry.saved)
             self._choices |= {(entry.region, n): (saved, tuple(entry.sizes)) for n in entry.calls}
@@ -81,7 +80,7 @@ class Partitioner:
             if saved is None:  # A choice that was made for smaller sizes is better than none.
                 saved = self._choices.get((region.key, ordinal), (None,))[0]
         self._counts[region.key] += 1
-        return Call(region, sizes, saved, ordinal, foreseen=self._following and bool(planned))
+        return Call(region, sizes, saved, ordinal)
 
     def note_forward(self, call: Call | None) -> None:
         if self.measuring:
@@ -89,6 +88,7 @@ class Partitioner:
 
     # For the governor.
 
+    @untraced
     def begin_step(self, budget_bytes: int, start_bytes: int, measuring: bool) -> None:
         self._budget_bytes, self._start_bytes, self.measuring = budget_bytes, start_bytes, measuring
         self.compiled = False
@@ -96,6 +96,7 @@ class Partitioner:
         if measuring:
             self._calls = []
 
+    @untraced
     def uses(self, timed: bool) -> list[tuple[_core.Joint | None, list[int] | None]]:
         joints: dict[tuple[int, Sizes], _core.Joint] = {}
         uses: list[tuple[_core.Joint | None, list[int] | None]] = []
@@ -109,6 +110,7 @@ class Partitioner:
             uses.append((joints[key], graph.indices(call.saved)))
         return uses
 
+    @untraced
     def known_peak_bytes(self) -> int | None:
         """The unplanned peak, if the measured step is like that for which the choices were made."""
         if self._basis is None:
@@ -117,6 +119,7 @@ class Partitioner:
         alike = shapes == self._shapes() and self._start_bytes <= start_bytes + peak_bytes // 100
         return peak_bytes if alike else None
 
+    @untraced
     def revise(
         self, peak_bytes: int, fits: Callable[[], bool], choose: Callable[[], Chosen]
     ) -> bool:
@@ -127,7 +130,6 @@ class Partitioner:
         if (self.compiled or self.known_peak_bytes() is not None) and fits():
             return False
         self._basis = self._shapes(), self._start_bytes, peak_bytes
-        self._following = False
         changed = False
         for call, indices in zip(self._calls, choose(), strict=True):
             if call and call.ordinal is not None:
@@ -137,6 +139,7 @@ class Partitioner:
         self._revisions += changed
         return changed
 
+    @untraced
     def partitions(self) -> list[_core.PlannedPartition]:
         """Those of the last step that was measured."""
         ordinals = collections.defaultdict(list)

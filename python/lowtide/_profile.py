@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from . import _core, _inductor
-from ._budget import Governed, Path, Size, path_text, size_text
-from ._subject import Subject, install_hooks
+from ._budget import Path, Size, path_text, size_text
+from ._hooks import install_hooks
+from ._subject import Subject
 
 
 def _marker(phase: str) -> Callable[..., None]:
@@ -34,7 +35,8 @@ class _PhaseMarks(contextlib.ExitStack):
         if self._hooked:
             return
         self._hooked = True
-        called = self.subject.locator.take_roots()
+        called = self.subject.roots()
+        self.subject.locator.clear()
         inner = {id(child) for module in called for child in [*module.modules()][1:]}
         for model in called:
             scripted = hasattr(model, "_c")  # A ScriptModule takes no hooks from Python.
@@ -56,7 +58,7 @@ def profile(
     Args:
         step: Takes no arguments.
         mode: "memory"; "time" for times alone; or "swap" to hold saved tensors off the device.
-        host_limit: The most to swap out at once.
+        host_limit: The most to have on the host at once.
         swap_dir: Where a CPU's swap file goes.
         ops_alone: Also benchmark each distinct op, in one more step. The times are cached on disk.
     """
@@ -66,7 +68,6 @@ def profile(
             "`lambda: model(x).sum().backward()`."
         )
     install_hooks()
-    Governed._end_lingering(lambda _: True)
     with _PhaseMarks(step) as marked:
         return _core.profile(
             marked, marked.subject, mode, size_text(host_limit), path_text(swap_dir), ops_alone

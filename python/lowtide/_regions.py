@@ -20,7 +20,6 @@ class Call:
     sizes: Sizes
     saved: Saved = None
     ordinal: int | None = None  # Among its region's calls in the step; None if it has no choice.
-    foreseen: bool = False  # By a saved plan, which knows what it needs.
 
 
 class Chooser(Protocol):
@@ -59,6 +58,12 @@ def _may_choose() -> bool:
     return not _core.in_backward() and not _inductor.under_saved_tensor_hooks()
 
 
+def note_forward() -> None:
+    """Inductor's code for a forward pass is about to run."""
+    if Region.chooser:
+        Region.chooser.note_forward(running.call)
+
+
 class Region:
     """What Dynamo calls in place of Inductor's code."""
 
@@ -70,6 +75,8 @@ class Region:
         self._source = source
         self._traced = False
         self._first: Saved = None
+        if any(getattr(each, "requires_grad", False) for each in inputs):
+            _core.begin_pass()
         chooser = self.chooser if _may_choose() else None
 
         def answer(question: Question) -> list[fx.Node]:
@@ -94,6 +101,7 @@ class Region:
     def __call__(self, *args: Any) -> Any:
         if _inductor.is_tracing():  # DDP's optimizer calls each piece on fake tensors.
             return self._variants[self._first][0](*args)
+        _core.begin_pass(args)
         sizes = tuple(map(args.__getitem__, self._source.symbols))
         if self.chooser and _core.intercepting() and _may_choose():
             if self.chooser.measuring:

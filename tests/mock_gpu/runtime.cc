@@ -1,6 +1,8 @@
 // The device itself, behind the entry points of libcudart.
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -178,7 +180,7 @@ MOCK cudaMemGetInfo(size_t* free, size_t* total) {
 
 MOCK cudaMemcpyAsync(void* to, const void* /*from*/, size_t bytes, int kind, Stream* stream) {
   if (kind == cudaMemcpyDeviceToHost && bytes <= kMostReadBytes) std::memset(to, 0, bytes);
-  const bool within = kind == cudaMemcpyDeviceToDevice;
+  const bool within = kind == cudaMemcpyDeviceToDevice || kind == cudaMemcpyDefault;
   Launch(stream,
          static_cast<double>(bytes) / (within ? kMemoryBytesPerSecond : kLinkBytesPerSecond));
   return 0;
@@ -195,9 +197,16 @@ MOCK cudaMemsetAsync(void* /*to*/, int /*value*/, size_t bytes, Stream* stream) 
 
 MOCK cudaHostAlloc(void** address, size_t bytes) { return *address = Reserve(bytes), 0; }
 MOCK cudaPointerGetAttributes(cudaPointerAttributes* attributes) { return *attributes = {}, 0; }
+MOCK cudaHostGetDevicePointer(void** on_device, void* address) { return *on_device = address, 0; }
 MOCK_SUCCESS(cudaFreeHost)
 MOCK_SUCCESS(cudaHostRegister)
 MOCK_SUCCESS(cudaHostUnregister)
+
+// Pinned memory is never used either, so it need not be there.
+MOCK madvise(void* address, size_t bytes, int advice) noexcept {
+  if (advice == MADV_POPULATE_WRITE) return 0;
+  return static_cast<int>(syscall(SYS_madvise, address, bytes, advice));
+}
 
 // Streams and events.
 

@@ -82,6 +82,25 @@ void StepBuilder::AddBackward() {
   }
 }
 
+void StepBuilder::AddUpdate() {
+  Graph& graph = profile_.graph;
+  const ValueId end(std::ssize(graph.values));
+  ValueId gradient = end;
+  for (ValueId weight(0); weight < end; ++weight.index) {
+    if (graph[weight].kind != Kind::kParameter) continue;
+    do --gradient.index;
+    while (graph[gradient].name.empty());
+    const ValueId state = NewValue(Kind::kOptimizerState, 2 * graph[weight].bytes, OpId());
+    const OpId op = NewOp("update", Phase::kOptimizer, 1e-5, {weight, gradient, state});
+    for (const ValueId old : {weight, state}) {
+      Value& updated = graph[NewValue(graph[old].kind, graph[old].bytes, op)];
+      updated.overwrites = old;
+      updated.name = "updated";
+    }
+  }
+  for (Value& value : graph.values) value.paging = Paging::kFreely;
+}
+
 void StepBuilder::SetLifetimes(OpId turn) {
   Graph& graph = profile_.graph;
   for (Value& value : graph.values) {
@@ -93,6 +112,9 @@ void StepBuilder::SetLifetimes(OpId turn) {
       Value& value = graph[id];
       if (op < turn || !value.saved) value.released = std::max(value.released, OpId(op.index + 1));
     }
+  }
+  for (const Value& value : graph.values) {
+    if (value.overwrites) graph[value.overwrites].released = OpId(value.producer.index + 1);
   }
   for (const ValueId id : cached_) graph[id].released = turn;
   for (Value& value : graph.values) {
@@ -116,13 +138,14 @@ void StepBuilder::SetMemory() {
     for (const ValueId output : op.outputs)
       bytes += graph[output].overwrites ? 0 : graph[output].bytes;
     op.end_bytes = bytes;
-    op.peak_bytes = bytes + (op.forward_op ? 0 : calls_[id.index].workspace_bytes);
+    op.peak_bytes = bytes + (IsForward(op.phase) ? calls_[id.index].workspace_bytes : 0);
   }
 }
 
-Profile StepBuilder::Finish() {
+Profile StepBuilder::Finish(bool updates) {
   const OpId turn = profile_.graph.end();
   AddBackward();
+  if (updates) AddUpdate();
   SetLifetimes(turn);
   SetMemory();
   return std::move(profile_);
@@ -192,7 +215,7 @@ class Layers : public StepBuilder {
 
 }  // namespace
 
-Profile Transformer(int layers, bool language_model, const std::string& device_type) {
+Profile Transformer(int layers, bool language_model, const std::string& device_type, bool updates) {
   constexpr int64_t kWidth = 1024;
   const int64_t tokens = language_model ? 12 * 1024 : 48 * 512;
   Layers net(device_type);
@@ -224,7 +247,7 @@ Profile Transformer(int layers, bool language_model, const std::string& device_t
   x = net.Run(
       {.name = "log_softmax", .inputs = {x}, .output_bytes = {net.Bytes(x)}, .saved_outputs = {0}});
   net.Run({.name = "nll_loss", .inputs = {x}, .output_bytes = {512}, .saved_inputs = {x}});
-  return net.Finish();
+  return net.Finish(updates);
 }
 
 Profile ResNet(int blocks, const std::string& device_type) {
@@ -249,7 +272,7 @@ Profile ResNet(int blocks, const std::string& device_type) {
   return net.Finish();
 }
 
-Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_type) {
+Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_type, bool updates) {
   std::mt19937 random(seed);
   const auto below = [&](size_t count) { return static_cast<int64_t>(random() % count); };
   // Sized so that a copy takes about as long as an op.
@@ -264,7 +287,8 @@ Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_typ
     call.output_bytes = {call.in_place ? net[live.back()].bytes : unit * (1 + below(8))};
     if (call.in_place) live.pop_back();
     if (below(3) == 0) call.inputs.push_back(live[below(live.size())]);
-    if (below(4) == 0) call.inputs.push_back(net.Parameter(unit / 4));
+    if (below(4) == 0 || updates)
+      call.inputs.push_back(net.Parameter(updates ? 2 * unit : unit / 4));
     if (below(5) == 0) call.output_bytes.push_back(unit * (1 + below(3)));
     if (call.output_bytes.size() > 1) call.saved_outputs.push_back(1);
     if (!call.in_place && below(3) > 0) call.saved_inputs.push_back(call.inputs.front());
@@ -275,7 +299,7 @@ Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_typ
     net[live.back()].recomputable = below(10) > 0;
     net[live.back()].stable = below(12) > 0;
   }
-  return net.Finish();
+  return net.Finish(updates);
 }
 
 }  // namespace lowtide::core

@@ -35,12 +35,14 @@ class StepBuilder {
   void Cache(ValueId value) { cached_.push_back(value); }
   Value& operator[](ValueId value) { return profile_.graph[value]; }
 
-  Profile Finish();
+  // With `updates`, an optimizer with state follows backward, and everything can be paged.
+  Profile Finish(bool updates = false);
 
  private:
   ValueId NewValue(Kind kind, int64_t bytes, OpId producer);
   OpId NewOp(const std::string& name, Phase phase, double seconds, std::vector<ValueId> inputs);
   void AddBackward();
+  void AddUpdate();
   void SetLifetimes(OpId turn);
   void SetMemory();
 
@@ -50,11 +52,13 @@ class StepBuilder {
 };
 
 // With the sizes and speeds of BERT-large or GPT-2 under autocast on a data-centre GPU.
-Profile Transformer(int layers, bool language_model, const std::string& device_type = "cuda");
+Profile Transformer(int layers, bool language_model, const std::string& device_type = "cuda",
+                    bool updates = false);
 // Likewise ResNet-50, with `blocks` in each of its four stages.
 Profile ResNet(int blocks, const std::string& device_type = "cuda");
 // Branches, in-place and multi-output ops, and values that cannot be recomputed or held.
-Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_type);
+Profile RandomStep(uint32_t seed, int forward_ops, const std::string& device_type,
+                   bool updates = false);
 
 }  // namespace lowtide::core
 

@@ -43,7 +43,7 @@ def step():
 
 torch._inductor.config.compile_threads = 1
 model, plan = {"whole": whole, "blocks": blocks}[sys.argv[1]]().cuda(), Path(sys.argv[2])
-tide = lowtide.limit(model, BUDGET, plan=plan if plan.exists() else None)
+tide = lowtide.limit(model, BUDGET, plan=plan if plan.exists() else None, partition=True)
 shares = [step() for _ in range(6)]
 tide.plan.save(plan)
 print(json.dumps({"shares": shares, "measured": tide.profile is not None}))

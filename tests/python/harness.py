@@ -10,10 +10,13 @@ import functools
 import gc
 import hashlib
 import inspect
+import json
 import random
 import sys
+import tempfile
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +85,7 @@ class Run:
         self._counter = counter
         self._budget = budget + counter.start_bytes if isinstance(budget, int) else budget
         self._options = options
-        self._steps = 0
+        self.steps = 0
 
     def limit(self, model, **options):
         self._start()
@@ -103,10 +106,15 @@ class Run:
             self._counter.lap()  # What came before is set-up, not a step.
         self.result.limiters += 1
 
+    def saved_profile(self):
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            self.tide.profile.save(file.name)
+            return json.loads(Path(file.name).read_text())
+
     def record(self, **values):
         """Notes tensors or plain values that must be the same in both runs."""
         for name, value in values.items():
-            self.result.values.append((f"step {self._steps} {name}", fingerprint(value)))
+            self.result.values.append((f"step {self.steps} {name}", fingerprint(value)))
 
     def record_model(self, model):
         for name, parameter in model.named_parameters():
@@ -125,7 +133,7 @@ class Run:
         self.record(cpu_random_state=torch.get_rng_state())
         if ON_GPU:
             self.record(gpu_random_state=torch.cuda.get_rng_state())
-        self._steps += 1
+        self.steps += 1
 
 
 def execute(scenario, budget=None, **options):
@@ -156,9 +164,14 @@ def assert_same(plain, limited):
 
 def assert_within(budget, result):
     peaks = [step.peak for step in result.steps]
-    assert min(peaks) > 0, "the counter saw nothing"
+    assert any(peaks), "the counter saw nothing"
     shares = " ".join(f"{peak / budget:.3f}" for peak in peaks)
     assert max(peaks) <= budget, f"over the budget of {budget} bytes; step by step: {shares}"
+
+
+def assert_saved_some(plain, limited):
+    shares = [b.peak / a.peak for a, b in zip(plain.steps, limited.steps, strict=True)]
+    assert min(shares) < 0.8, f"Lowtide saved nothing; step by step: {shares}"
 
 
 def assert_nothing_left(plain, limited):
@@ -167,8 +180,11 @@ def assert_nothing_left(plain, limited):
     assert max(extra) <= plain.activation_bytes // 100, f"extra bytes after each step: {extra}"
 
 
-def check(scenario, mode, plain, *, saves=True):
-    """Compares a run in one of MODES with `plain`. `saves` is whether half can be reached."""
+def check(scenario, mode, plain, *, saves=True, spills=False):
+    """Compares a run in one of MODES with `plain`.
+
+    `saves` is whether every step can reach half, and `spills` whether that takes the host's memory.
+    """
     if mode == "half":
         limited = execute(scenario, plain.half)
     else:
@@ -182,6 +198,8 @@ def check(scenario, mode, plain, *, saves=True):
         raise
     if saves and mode != "tiny_no_host":
         assert_within(plain.half, limited)
+    elif mode != "tiny_no_host":
+        assert_saved_some(plain, limited)
     assert_nothing_left(plain, limited)
 
     unmet = limited.said(lowtide.BudgetWarning)
@@ -189,14 +207,14 @@ def check(scenario, mode, plain, *, saves=True):
     assert len(limited.said(lowtide.CheckpointWarning)) <= limited.limiters
     if mode != "half":
         assert unmet, "no warning that the budget cannot be met"
-    elif saves:
+    elif saves and not spills:
         assert not unmet
 
 
-def same_as_plain(scenario=None, *, saves=True, modes=MODES):
+def same_as_plain(scenario=None, *, modes=MODES, **expected):
     """Makes a test of a scenario, once for each mode. Its other parameters come from pytest."""
     if scenario is None:
-        return functools.partial(same_as_plain, saves=saves, modes=modes)
+        return functools.partial(same_as_plain, modes=modes, **expected)
     plain_results = {}
 
     @functools.wraps(scenario)
@@ -205,7 +223,7 @@ def same_as_plain(scenario=None, *, saves=True, modes=MODES):
         key = repr(arguments)
         if key not in plain_results:
             plain_results[key] = execute(bound)
-        check(bound, mode, plain_results[key], saves=saves)
+        check(bound, mode, plain_results[key], **expected)
 
     signature = inspect.signature(scenario)
     run, *others = signature.parameters.values()

@@ -25,7 +25,11 @@ def step():
     optimizer.step()
     optimizer.zero_grad()
     stats = torch.cuda.memory_stats()
-    return {"peak": stats["allocated_bytes.all.peak"], "flushes": stats["num_alloc_retries"]}
+    return {
+        "peak": stats["allocated_bytes.all.peak"],
+        "reserved": stats["reserved_bytes.all.peak"],
+        "flushes": stats["num_alloc_retries"],
+    }
 
 
 head = [nn.Linear(WIDTH, CLASSES), nn.LogSoftmax(-1)]

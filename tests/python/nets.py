@@ -84,7 +84,8 @@ def simple(run):
 
 
 def llama(layers=8, **options):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=WIDTH,

@@ -11,7 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from device import DEVICE, ON_GPU
-from harness import MODES, check, execute
+from harness import MODES, assert_same, assert_within, check, execute
+from heavy import BUDGET, heavy, train_heavy
 from nets import WIDTH, Block, adamw, batch, loss_of, net, net_around, train
 
 
@@ -73,6 +74,18 @@ def fsdp_around_a_limited_model_with_shared_and_unused_parameters(run):
     train(run, shard(model, [*model.blocks, model.shared]))
 
 
+def paged_ddp(run):
+    run.limit(None)
+    train_heavy(run, DistributedDataParallel(heavy(), bucket_cap_mb=BUDGET / 8 / 2**20))
+
+
+def paged_fsdp(run):
+    run.limit(None)
+    model = heavy()
+    train_heavy(run, shard(model, model[::2]))
+
+
+PAGED = {"ddp": paged_ddp, "fsdp": paged_fsdp}
 SCENARIOS = {
     "ddp": [
         ddp_around_a_limited_model,
@@ -108,7 +121,12 @@ def main(engine):
                 check(on_this_rank(scenario), mode, plain)
             except AssertionError as error:  # Raised after the run, so the ranks stay in step.
                 failures.append(f"{scenario.__name__}[{mode}]: {error}")
+    paged = on_this_rank(PAGED[engine])
+    plain, limited = execute(paged), execute(paged, BUDGET)
     distributed.destroy_process_group()
+    assert plain.peak > 2 * BUDGET
+    assert_same(plain, limited)
+    assert_within(BUDGET, limited)
     sys.exit("\n".join(failures) or None)
 
 

@@ -85,8 +85,7 @@ def gradient_penalty(model):
     return score.mean() + (slope.norm(dim=1) - 1).square().mean()
 
 
-# `limit` evicts only what the forward saves, and most of this peak is saved by the first backward.
-@same_as_plain(saves=False)
+@same_as_plain
 def test_double_backward_under_limit(run):
     model = run.limit(net())
     train(run, model, lambda: gradient_penalty(model))
@@ -130,7 +129,7 @@ def test_a_backward_after_the_budget_has_closed(run):
     train(run, model, forward)
 
 
-@same_as_plain(saves=False)
+@same_as_plain
 def test_a_backward_after_remove(run):
     model = run.limit(net())
     train(run, model, steps=3)

@@ -32,7 +32,7 @@ def test_new_lengths_are_not_each_measured():
     def scenario(run):
         model = run.limit(net())
         if run.limited:
-            model[0].register_forward_hook(lambda *_: measured.append(run.tide._governor.measuring))
+            model[0].register_forward_hook(lambda *_: measured.append(run.tide._measuring))
         rows = random.sample(range(ROWS * 3 // 4, ROWS), 32)  # No two are the same.
         train(run, model, lambda: loss_of(model(batch(rows.pop()))), steps=len(rows))
 

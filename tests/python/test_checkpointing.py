@@ -8,6 +8,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from device import ON_GPU
 from harness import assert_same, execute, same_as_plain
 from nets import ROWS, Block, batch, language_loss, llama, loss_of, net, simple, train
 
@@ -44,7 +45,7 @@ def test_some_blocks_checkpointed(run, reentrant):
 
 # The user's checkpoint owns all that the model saves.
 @pytest.mark.parametrize("reentrant", [False, True])
-@same_as_plain(saves=False)
+@same_as_plain
 def test_a_limited_model_inside_a_checkpoint(run, reentrant):
     model = run.limit(net())
 
@@ -107,7 +108,7 @@ def test_hooks_around_some_blocks(run):
 
 # The user's hooks own all that is saved.
 @pytest.mark.parametrize("kind", ["rounding", "save_on_cpu"])
-@same_as_plain(saves=False)
+@same_as_plain(spills=ON_GPU)
 def test_hooks_around_a_limited_model(run, kind):
     model, calls = run.limit(net()), []
 
@@ -119,7 +120,7 @@ def test_hooks_around_a_limited_model(run, kind):
     run.record(calls=calls)
 
 
-@same_as_plain(saves=False)
+@same_as_plain
 def test_hooks_around_a_budget(run):
     model, budget, calls = net(), run.budget(), []
     for _ in range(3):
@@ -128,7 +129,7 @@ def test_hooks_around_a_budget(run):
         run.end_step(model, calls=len(calls))
 
 
-@same_as_plain(saves=False, modes=["half"])
+@same_as_plain(modes=["half"])
 def test_a_region_where_hooks_are_disabled(run):
     model = run.limit(net())
 

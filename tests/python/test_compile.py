@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from device import DEVICE, run_on_some_gpu
 from harness import assert_same, assert_within, check, execute, same_as_plain
+from heavy import BUDGET, heavy, train_heavy
 from lowtide import _inductor
 from nets import ROWS, WIDTH, Apply, Block, batch, loss_of, loss_with_ballast, net, train
 
@@ -48,7 +49,7 @@ def keep_gradients(kept, make_model, rows=(ROWS,) * STEPS):
     """A scenario whose steps do not depend on each other, so that rounding does not add up."""
 
     def scenario(run):
-        model = run.limit(make_model())
+        model = run.limit(make_model(), partition=True)
         for count in rows:
             model.zero_grad()
             loss_of(model(batch(count))).backward()
@@ -91,7 +92,7 @@ def test_a_block_is_rerun_whole_with_its_masks_and_statistics():
     def scenario(run):
         train(run, run.limit(compiled_blocks(), partition=False), steps=STEPS)
         if run.limited:
-            assert run.tide._governor.last_step.recomputed_bytes > 0
+            assert run.tide._last_step.recomputed_bytes > 0
 
     plain = execute(scenario)
     limited = execute(scenario, plain.half, host_limit=0)
@@ -104,7 +105,7 @@ def test_blocks_that_were_skimmed_are_evicted_when_the_step_takes_another_turn()
         model = run.limit(compiled_blocks(), partition=False)
         train(run, model, steps=STEPS)
         if run.limited:
-            assert run.tide._governor.last_step.skimmed_ops >= 2 * (len(model) - 1)
+            assert run.tide._last_step.skimmed_ops >= 2 * (len(model) - 1)
         train(run, model, lambda: loss_with_ballast(model), steps=2)
 
     plain = execute(scenario)
@@ -121,7 +122,6 @@ def test_another_thread_may_watch_while_blocks_are_rerun():
     def watch(tide, done):
         while not done.wait(1e-4):
             peaks.append(tide.peak_bytes)
-            lowtide._core.open_step()
 
     def scenario(run):
         model, done = run.limit(compiled_blocks(), partition=False), threading.Event()
@@ -169,7 +169,7 @@ def test_graph_breaks_and_eager_code_between(run):
     train(run, run.limit(net(Broken), partition=False))
 
 
-@same_as_plain(saves=False, modes=["tiny"])
+@same_as_plain(modes=["tiny"])
 def test_checkpoints_around_compiled_blocks(run):
     def checkpointed(block):
         wrapper = Apply(lambda x: checkpoint(block, x, use_reentrant=False))
@@ -221,6 +221,31 @@ def test_blocks_get_partitions_and_a_saved_plan_compiles_only_those(tmp_path, fr
     _, again, _ = compare(unrepeatable_blocks, a_third_less, plan=saved, host_limit=0)
     assert_within(a_third_less(plain), again)
     assert counters["aot_autograd"]["total"] == 1 + len(chosen)  # One is the plain run's.
+
+
+def test_in_deterministic_mode_the_bits_are_plain_compiles(fresh_dynamo):
+    def scenario(run):
+        before = torch.are_deterministic_algorithms_enabled()
+        run.cleanup.callback(torch.use_deterministic_algorithms, before)
+        torch.use_deterministic_algorithms(True)
+        train(run, run.limit(unrepeatable_blocks()), steps=STEPS)
+
+    plain = execute(scenario)
+    compiled = counters["aot_autograd"]["total"]
+    assert_same(plain, execute(scenario, a_third_less(plain), host_limit=0))
+    assert counters["aot_autograd"]["total"] == compiled, "it compiled another partition"
+
+
+def test_compiled_blocks_whose_weights_are_paged(fresh_dynamo):
+    def scenario(run):
+        run.limit(None, partition=False)
+        layers = heavy()
+        blocks = [layers[start : start + 4] for start in range(0, len(layers), 4)]
+        train_heavy(run, nn.Sequential(*(torch.compile(each, dynamic=False) for each in blocks)))
+
+    limited = execute(scenario, BUDGET)
+    assert_same(execute(scenario), limited)
+    assert_within(BUDGET, limited)
 
 
 class TwoBranches(nn.Module):
@@ -313,12 +338,9 @@ def test_a_limit_inside_the_compiled_call_still_holds(fresh_dynamo):
     tide.remove()
 
     tide = lowtide.limit(model.inner, "1GiB")
-    torch.compiler.reset()
-    with pytest.raises(Exception, match=r"Put the limit on what torch\.compile\(\) returned"):
-        compiled(batch())
-    torch.compiler.reset()
-    torch.compile(model)(batch()).sum().backward()
-    assert tide.peak_bytes > 0
+    for _ in range(2):
+        compiled(batch()).sum().backward()
+    assert "compiled_forward" in str(tide.profile)
     tide.remove()
 
 

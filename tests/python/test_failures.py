@@ -1,7 +1,13 @@
 """Steps that fail, and swap space that runs out."""
 
 import contextlib
+import copy
+import functools
 import gc
+import itertools
+import random
+import sys
+from pathlib import Path
 import resource
 import signal
 import time
@@ -79,6 +85,49 @@ def test_the_step_after_a_failure_works_and_nothing_leaks(run, failure, interfac
         run.end_step(model)
     # Hooks left in place would make this raise.
     run.record(slope=torch.func.grad(torch.sin)(torch.ones(())))
+
+
+@pytest.mark.parametrize("interface", ["limit", "budget"])
+def test_ctrl_c_at_any_line_of_lowtides_leaves_it_ready(interface):
+    package = str(Path(lowtide.__file__).parent)
+
+    def scenario(run, line=None):
+        model = net(depth=4)
+        optimizer = adamw(model)
+        budget = (
+            run.budget() if interface == "budget" else contextlib.nullcontext(run.limit(model))
+        )
+
+        def step():
+            optimizer.zero_grad()
+            with budget:
+                loss_of(model(batch())).backward()
+                optimizer.step()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename.startswith(package) else None
+
+        start, lines = copy.deepcopy(model.state_dict()), itertools.count()
+        sys.settrace(trace)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+            stack.callback(sys.settrace, None)
+            step(), step()
+        scenario.lines = next(lines)
+        model.load_state_dict(start)
+        optimizer.state.clear()
+        torch.manual_seed(1)
+        for _ in range(3):
+            step()
+            run.end_step(model)
+
+    plain = execute(scenario)
+    execute(scenario, plain.half)
+    for line in random.Random(0).sample(range(scenario.lines), 25):
+        limited = execute(functools.partial(scenario, line=line), plain.half)
+        assert_same(plain, limited)
+        assert_within(plain.half, limited)
 
 
 @pytest.mark.parametrize("modified", ["activation", "view", "input", "weight"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from device import DEVICE
-from harness import assert_nothing_left, assert_same, assert_within, execute
+from harness import assert_nothing_left, assert_same, assert_saved_some, assert_within, execute
 from nets import net, simple, train
 
 MIB = 2**20
@@ -38,6 +38,8 @@ def test_plain_pytorch_is_over_the_budget():
     assert plain.half < 0.6 * plain.peak
     with pytest.raises(AssertionError, match="over the budget"):
         assert_within(plain.half, plain)
+    with pytest.raises(AssertionError, match="saved nothing"):
+        assert_saved_some(plain, plain)
 
 
 def test_one_leaked_activation_fails():

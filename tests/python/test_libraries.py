@@ -23,7 +23,8 @@ from trainer import train_with_trainer
 
 
 def gpt2():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(
         vocab_size=VOCABULARY, n_positions=64, n_embd=WIDTH, n_layer=6, n_head=2, use_cache=False
     )
@@ -31,7 +32,8 @@ def gpt2():
 
 
 def lora(model):
-    peft = pytest.importorskip("peft")
+    import peft
+
     config = peft.LoraConfig(
         r=4, lora_dropout=0.1, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
     )
@@ -72,7 +74,8 @@ def test_trainer_with_bf16_and_accumulation(run):
 
 @same_as_plain
 def test_keyword_inputs_and_a_loss_from_a_dataclass_output(run):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.BertConfig(
         vocab_size=VOCABULARY,
         hidden_size=WIDTH,
@@ -104,8 +107,8 @@ def test_lora_through_trainer_with_the_base_model_limited(run):
 
 
 def quantized(folder):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("bitsandbytes")
+    import transformers
+
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, device_map={"": DEVICE}
@@ -119,9 +122,10 @@ def test_qlora(run, llama_folder):
 
 
 # With so few layers, the one being rerun is most of the peak.
-@same_as_plain(saves=False)
+@same_as_plain
 def test_qlora_with_the_checkpointing_that_peft_turns_on(run, llama_folder):
-    peft = pytest.importorskip("peft")
+    import peft
+
     model = run.limit(lora(peft.prepare_model_for_kbit_training(quantized(llama_folder))))
     assert model.is_gradient_checkpointing
     train(run, model, lambda: language_loss(model), steps=3)
@@ -130,7 +134,8 @@ def test_qlora_with_the_checkpointing_that_peft_turns_on(run, llama_folder):
 @pytest.mark.skipif(not ON_GPU, reason="Liger's kernels need a GPU")
 @same_as_plain
 def test_liger(run):
-    liger = pytest.importorskip("liger_kernel.transformers")
+    from liger_kernel import transformers as liger
+
     # Liger's modules and functions, not its patches, which would change every later Llama too.
     model = llama()
     for layer in model.model.layers:
@@ -147,8 +152,8 @@ def test_liger(run):
 @pytest.mark.parametrize("whole_module", [False, True])
 @same_as_plain
 def test_lightning(run, whole_module):
-    lightning = pytest.importorskip("lightning")
-    environments = pytest.importorskip("lightning.fabric.plugins.environments")
+    import lightning
+    from lightning.fabric.plugins import environments
 
     class Task(lightning.LightningModule):
         def __init__(self):
@@ -187,7 +192,8 @@ def test_lightning(run, whole_module):
 
 @same_as_plain
 def test_diffusers_unet(run):
-    diffusers = pytest.importorskip("diffusers")
+    import diffusers
+
     model = diffusers.UNet2DModel(
         block_out_channels=(8, 16),
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
@@ -208,7 +214,8 @@ def test_diffusers_unet(run):
 
 @same_as_plain
 def test_timm_vision_transformer_with_stochastic_depth(run):
-    timm = pytest.importorskip("timm")
+    import timm
+
     sizes = {"img_size": 32, "patch_size": 4, "embed_dim": WIDTH, "depth": 8, "num_heads": 2}
     model = timm.create_model("vit_tiny_patch16_224", num_classes=10, drop_path_rate=0.2, **sizes)
     train_classifier(run, model, size=32, rows=6)
@@ -216,7 +223,8 @@ def test_timm_vision_transformer_with_stochastic_depth(run):
 
 @same_as_plain
 def test_torchvision_regnet_with_inplace_activations(run):
-    regnet = pytest.importorskip("torchvision.models.regnet")
+    from torchvision.models import regnet
+
     blocks = regnet.BlockParams(
         depths=[5, 3],
         widths=[16, 32],
@@ -230,7 +238,8 @@ def test_torchvision_regnet_with_inplace_activations(run):
 
 @same_as_plain
 def test_torchvision_swin(run):
-    models = pytest.importorskip("torchvision.models")
+    from torchvision import models
+
     model = models.SwinTransformer(
         patch_size=[2, 2],
         embed_dim=16,

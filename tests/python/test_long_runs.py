@@ -19,7 +19,8 @@ MIB = 2**20
 
 @pytest.mark.slow
 def test_pretrained_gpt2_fine_tunes_at_half_its_activation_memory():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     name = "openai-community/gpt2"
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(text.split())).input_ids
@@ -54,7 +55,9 @@ def test_pretrained_gpt2_fine_tunes_at_half_its_activation_memory():
 
 
 def memory_in_use(swap_dir):
-    process = pytest.importorskip("psutil").Process()
+    import psutil
+
+    process = psutil.Process()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # So that what is resident is what is in use.
     files = [file for file in Path("/proc/self/fd").iterdir() if file.exists()]

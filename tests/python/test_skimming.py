@@ -1,11 +1,15 @@
 """Steps that repeat the last one are skimmed, and may still take another turn at any op."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
 
+import lowtide
+from device import DEVICE
 from harness import assert_same, assert_within, execute, same_as_plain
-from nets import WIDTH, Block, batch, loss_of, loss_with_ballast, net, train
+from nets import WIDTH, Block, batch, language_loss, llama, loss_of, loss_with_ballast, net, train
 
 SETTLED = 6
 
@@ -13,7 +17,7 @@ SETTLED = 6
 def settle(run, model):
     train(run, model, steps=SETTLED)
     if run.limited:
-        assert run.tide._governor.last_step.skimmed_ops > 0
+        assert run.tide._last_step.skimmed_ops > 0
 
 
 def with_room_for_one_step(scenario):
@@ -67,3 +71,26 @@ def test_what_a_skimmed_step_left_behind_is_evicted_in_a_later_one():
         run.end_step(model)
 
     with_room_for_one_step(scenario)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_what_a_plan_recomputes_can_still_be_once_steps_are_skimmed(autocast, tmp_path):
+    model, path = llama(layers=4, attention_dropout=0.1), tmp_path / "plan.json"
+
+    def step():
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = language_loss(model)
+        loss.backward()
+        model.zero_grad()
+
+    profile = lowtide.profile(step)
+    for share in ("95%", "85%", "75%"):
+        lowtide.plan(profile, share, strategy="recompute").save(path)
+        # Only with room on the host are steps skimmed.
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"strategy": "best"}))
+        budget = lowtide.Budget(plan=path)
+        for _ in range(3):
+            with budget:
+                step()
+            assert budget._last_step.unplanned_evictions == 0
+        assert budget._last_step.skimmed_ops > 0

@@ -5,6 +5,7 @@ import torch
 
 from device import ON_GPU
 from harness import assert_same, assert_within, execute
+from heavy import heavy, pages, train_heavy
 from nets import Apply, net, train
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="only a GPU has streams")
@@ -34,6 +35,29 @@ def streams(which):
     return pool[which == "odd" :: 2]
 
 
+def hold_up(delayed, modules, weights):
+    def delay(*_):
+        for stream in delayed:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(DELAY_CYCLES)
+
+    for module in modules:
+        module.register_forward_hook(delay)
+    for weight in weights:
+        weight.register_hook(delay)
+    return delay
+
+
+@pytest.mark.parametrize("late", ["compute", "even", "odd"])
+@pages
+def test_a_late_stream_changes_no_paged_weight_or_state(run, late):
+    model = heavy()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    delayed = streams(late) if run.limited else []
+    optimizer.register_step_pre_hook(hold_up(delayed, model[::8], [*model.parameters()][::4]))
+    train_heavy(run, model, optimizer, steps=5)
+
+
 @pytest.mark.parametrize("late", ["compute", "even", "odd"])
 def test_a_late_stream_changes_nothing(late):
     def scenario(run):
@@ -41,17 +65,10 @@ def test_a_late_stream_changes_nothing(late):
         for block in model[::2]:
             block.middle = Apply(Opaque.apply)
 
-        def delay(*_):
-            for stream in delayed:
-                with torch.cuda.stream(stream):
-                    torch.cuda._sleep(DELAY_CYCLES)
-
-        for block in model:
-            block.register_forward_hook(delay)
-            block.down.weight.register_hook(delay)
+        hold_up(delayed, model, [block.down.weight for block in model])
         train(run, run.limit(model), steps=6)
         if run.limited:
-            last_step = run.tide._governor.last_step
+            last_step = run.tide._last_step
             assert last_step.swapped_bytes > 0 and last_step.recomputed_bytes > 0
 
     plain = execute(scenario)

@@ -10,8 +10,7 @@ from device import ON_GPU
 
 def train_with_trainer(run, model, batches, *, record_model=True, **arguments):
     """`batches` are tensors of token ids, taken in order."""
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
+    import transformers
 
     class Report(transformers.TrainerCallback):
         def on_optimizer_step(self, *_, **__):

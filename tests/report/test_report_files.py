@@ -90,7 +90,8 @@ def test_buckets_weighs_the_start_up_cost(run, chain):
 
 
 def test_op_times_are_read_from_a_torch_profiler_trace(run, tmp_path):
-    torch = pytest.importorskip("torch")
+    import torch
+
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     activities = [torch.profiler.ProfilerActivity.CPU]

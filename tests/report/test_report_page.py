@@ -148,7 +148,8 @@ def test_names_stay_text(show, chain):
 
 
 def test_a_notebook_shows_the_page_in_a_frame_of_its_own(browser, chain, tmp_path):
-    lowtide = pytest.importorskip("lowtide")
+    import lowtide
+
     name = '"></iframe>&amp;' + HOSTILE[0]
     profile = lowtide.Profile.load(chain(change=lambda data: data["model"].update(name=name)))
     notebook = tmp_path / "notebook.html"

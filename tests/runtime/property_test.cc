@@ -1,36 +1,23 @@
 // Whatever the plan says, the results are those of plain PyTorch.
 
-#include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <random>
 
+#include "govern/limit.h"
 #include "graph/check.h"
 #include "planner/planner.h"
-#include "profiler/governor.h"
 #include "profiler/profiler.h"
-#include "runtime/device.h"
+#include "runtime/memory/device.h"
 #include "tests/runtime/random_model.h"
+#include "tests/runtime/support.h"
 
 namespace lowtide::core {
 namespace {
 
 constexpr uint32_t kSeeds = 150;
 constexpr int kSteps = 2;
-
-c10::Device TestDevice() {
-  at::set_num_threads(1);  // The tensors are tiny, and threads would only wait for each other.
-  const char* name = std::getenv("LOWTIDE_TEST_DEVICE");
-  return OpenDevice(name != nullptr ? name : "cpu").value();
-}
-
-Subject OnTestDevice() {
-  Subject subject;
-  subject.device = TestDevice();
-  return subject;
-}
 
 Profile ProfileOf(uint32_t seed, uint32_t variant) {
   RandomModel model(seed, variant, TestDevice());
@@ -53,7 +40,7 @@ Plan RandomPlan(const Profile& profile, uint32_t seed) {
     const std::vector<ValueId>& outputs = graph[value.producer].outputs;
     const auto output = static_cast<int32_t>(std::ranges::find(outputs, id) - outputs.begin());
     plan.values.push_back(
-        {id, value.producer, output, value.bytes, static_cast<Method>(random() % 3)});
+        {id, value.producer, output, std::nullopt, value.bytes, static_cast<Method>(random() % 3)});
     if (random() % 4 == 0)
       plan.actions.push_back({OpId(value.producer.index + 1), Verb::kHold, id});
     if (random() % 4 == 0) plan.actions.push_back({value.released, Verb::kOffload, id});
@@ -70,8 +57,7 @@ Plan RandomPlan(const Profile& profile, uint32_t seed) {
 }
 
 // Adds what was evicted to `total`, so that a test can tell that it tested something.
-void ExpectPlainResults(uint32_t seed, uint32_t variant, GovernorOptions options,
-                        StepStats& total) {
+void ExpectPlainResults(uint32_t seed, uint32_t variant, LimitOptions options, StepStats& total) {
   SCOPED_TRACE(testing::Message() << "seed " << seed << ", variant " << variant);
   std::vector<std::string> expected;
   {
@@ -81,17 +67,18 @@ void ExpectPlainResults(uint32_t seed, uint32_t variant, GovernorOptions options
   }
   const int64_t allocated_before = AllocatedBytes(TestDevice());
   {
+    const LateCopies late;
     RandomModel model(seed, variant, TestDevice());
     options.replan = false;
-    const auto governor = Governor::Create(OnTestDevice(), std::move(options)).value();
+    const auto limit = Limit::Create(OnTestDevice(), std::move(options)).value();
     for (int step = 0; step < kSteps; ++step) {
-      ASSERT_TRUE(governor->BeginStep().ok());
-      EXPECT_NO_THROW(model.Step());
-      ASSERT_TRUE(governor->EndStep().ok());
-      total.swapped_bytes += governor->last_step().swapped_bytes;
-      total.recomputed_bytes += governor->last_step().recomputed_bytes;
-      total.unmatched_ops += governor->last_step().unmatched_ops;
-      total.skimmed_ops += governor->last_step().skimmed_ops;
+      ASSERT_TRUE(limit->BeginStep().ok());
+      EXPECT_NO_THROW(model.Step(CheckPager));
+      ASSERT_TRUE(limit->EndStep().ok());
+      total.swapped_bytes += limit->last_step().swapped_bytes;
+      total.recomputed_bytes += limit->last_step().recomputed_bytes;
+      total.unmatched_ops += limit->last_step().unmatched_ops;
+      total.skimmed_ops += limit->last_step().skimmed_ops;
     }
     EXPECT_TRUE(model.State() == expected);
   }
@@ -160,16 +147,16 @@ TEST(PropertyTest, PlannedStepsPeakAsPredicted) {
     EXPECT_EQ(total.unmatched_ops, 0);
 
     RandomModel model(seed, 0, TestDevice());
-    const auto governor = Governor::Create(OnTestDevice(), {.plan = plan, .replan = false}).value();
+    const auto limit = Limit::Create(OnTestDevice(), {.plan = plan, .replan = false}).value();
     int64_t allocated_bytes = 0;
     for (int step = 0; step < kSteps; ++step) {
-      ASSERT_TRUE(governor->BeginStep().ok());
+      ASSERT_TRUE(limit->BeginStep().ok());
       allocated_bytes = AllocatedBytes(TestDevice());
       model.Step();
-      ASSERT_TRUE(governor->EndStep().ok());
+      ASSERT_TRUE(limit->EndStep().ok());
     }
     constexpr int64_t kGeneratorStateBytes = 5056;  // Passes through a tensor around a rerun.
-    EXPECT_LE(governor->last_step().peak_bytes - allocated_bytes,
+    EXPECT_LE(limit->last_step().peak_bytes - allocated_bytes,
               plan->peak_bytes - start_bytes + kGeneratorStateBytes);
   }
 }

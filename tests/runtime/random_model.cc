@@ -3,6 +3,10 @@
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_lerp.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
@@ -14,22 +18,30 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/var_mean.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
 
+#include <cmath>
 #include <random>
+
+#include "runtime/memory/backend.h"
 
 namespace lowtide::core {
 namespace {
 
-constexpr int64_t kWidth = 16;
-constexpr int kWeights = 3;  // Fewer than the layers that use them, so they are tied.
 constexpr int kLiveTensors = 4;
-constexpr uint32_t kLayerKinds = 18;
+constexpr uint32_t kLayerKinds = 24;
 
 std::string Bytes(const at::Tensor& tensor) {
   if (!tensor.defined()) return "";
   const at::Tensor plain = tensor.detach().cpu().contiguous();
   return {static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()};
+}
+
+// As a hand-written kernel would, with no op to announce it.
+void WriteRaw(const at::Tensor& to, const at::Tensor& from) {
+  Backend::For(to.device()).Copy(to.data_ptr(), from.data_ptr(), static_cast<int64_t>(to.nbytes()));
 }
 
 }  // namespace
@@ -57,12 +69,12 @@ struct RandomModel::Parts {
       case 6:
         return x * at::rand_like(x);
       case 7:
-        return at::layer_norm(x, {kWidth}, bias, bias);
+        return at::layer_norm(x, {width}, bias, bias);
       case 8:
         return at::batch_norm(x, bias, bias, mean, variance, /*training=*/true, 0.1, 1e-5,
                               /*cudnn_enabled=*/true);
       case 9:
-        return at::cat({x.narrow(1, 1, 5).cos(), y.narrow(1, 2, kWidth - 5)}, 1);
+        return at::cat({x.narrow(1, 1, 5).cos(), y.narrow(1, 2, width - 5)}, 1);
       case 10:
         return x.t().contiguous().softmax(0).t();
       case 11: {  // In place, on a view.
@@ -92,6 +104,37 @@ struct RandomModel::Parts {
       }
       case 16:
         return (x + shift).cos() + y.slice(0, 0, 1).expand_as(x).square();
+      case 17: {  // From the second step on, a raw write comes between an op and its reader.
+        const at::Tensor written = (x * 2).contiguous();
+        const at::Tensor other = y.detach().cos().contiguous();
+        if (steps > 0) WriteRaw(written, other);
+        return written.sin();
+      }
+      case 18: {  // A source gets a raw write after its reader has been saved.
+        const at::Tensor source = y.detach().tanh().contiguous();
+        const at::Tensor result = (x + source).sin();
+        const at::Tensor other = x.detach().sin().contiguous();
+        if (steps > 0) WriteRaw(source, other);
+        return result + source;
+      }
+      case 19:  // A loader refills this before backward.
+        return (x + loaded).sin();
+      case 20: {  // A saved tensor, and a buffer, are given other data.
+        const at::Tensor saved = x + shift;
+        const at::Tensor result = saved.sin();
+        saved.set_data(saved.detach().round());
+        shift.set_data(shift * 0.5);
+        return result;
+      }
+      case 21: {  // Under a setting that has ended by backward.
+        c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+        const at::Tensor wave = (at::arange(x.numel(), x.device()) / 7).sin().to(at::kFloat);
+        c10::set_default_dtype(caffe2::TypeMeta::Make<float>());
+        return (x * wave.view(x.sizes())).tanh();
+      }
+      case 22:  // A weight gets a raw write, as from a fused optimizer of someone's own.
+        to_rewrite = weight;
+        return x.matmul(weight).sin();
       default: {  // A saved tensor changes behind autograd's back, which backward then sees.
         const at::Tensor saved = x * 3;
         const at::Tensor result = saved.sin();
@@ -101,64 +144,106 @@ struct RandomModel::Parts {
     }
   }
 
+  void Pass(const std::function<void()>& pause) {
+    const at::Tensor input = at::randn({batch, width}, options);
+    std::vector<at::Tensor> live(kLiveTensors, input.matmul(weights[0]));
+    for (const Layer& layer : layers) {
+      at::Tensor& result = live[layer.result];
+      // Adding to what was there keeps every layer in the loss.
+      result = Apply(layer, live[layer.first], live[layer.second]) + result.tanh();
+      if (bulk == Bulk::kWeights) result = result.matmul(weights[layer.weight]).tanh();
+      if (!pause) continue;
+      pause();
+      result.register_hook([&pause](const at::Tensor& /*gradient*/) { pause(); });
+    }
+    const at::Tensor loss = at::cat(live).square().mean();
+    live.clear();
+    WriteRaw(loaded, input.cos());
+    loss.backward();
+    losses.push_back(Bytes(loss));
+  }
+
+  void Update() {
+    const c10::NoGradGuard no_grad;
+    std::vector<at::Tensor> trained;
+    std::vector<at::Tensor> gradients;
+    for (const at::Tensor& weight : weights) {
+      if (!weight.grad().defined()) continue;
+      trained.push_back(weight);
+      gradients.push_back(weight.grad());
+      if (bulk == Bulk::kActivations) weight.sub_(weight.grad().clamp(-1, 1), 0.01);
+      if (bulk == Bulk::kWeights && steps == 0) momenta.push_back(at::zeros_like(weight));
+    }
+    if (bulk == Bulk::kWeights) {
+      at::_foreach_lerp_(momenta, gradients, 0.1);
+      at::_foreach_add_(trained, at::_foreach_mul(momenta, -0.01));
+    }
+    if (to_rewrite.defined()) WriteRaw(to_rewrite, to_rewrite * 0.99);
+  }
+
+  Bulk bulk = Bulk::kActivations;
   at::Generator generator;
   at::TensorOptions options;
+  int64_t width = 0;
   int64_t batch = 0;
+  uint32_t passes = 1;
+  int steps = 0;
   std::vector<Layer> layers;
-  std::vector<at::Tensor> weights;
-  at::Tensor bias, mean, variance, shift;
+  std::vector<at::Tensor> weights, momenta;
+  at::Tensor bias, mean, variance, shift, loaded, to_rewrite;
   std::vector<std::string> losses;
 };
 
-RandomModel::RandomModel(uint32_t seed, uint32_t variant, c10::Device device)
+RandomModel::RandomModel(uint32_t seed, uint32_t variant, c10::Device device, Bulk bulk)
     : parts_(std::make_unique<Parts>()) {
   Parts& parts = *parts_;
   std::mt19937 random(seed);
   const auto pick = [&](uint32_t count) { return static_cast<uint32_t>(random() % count); };
-  parts.layers.resize(10 + pick(30));
+  const bool heavy = bulk == Bulk::kWeights;
+  const uint32_t weights = heavy ? 48 : 3;  // Layers pick among them, so some are tied.
+  parts.layers.resize((heavy ? 30 : 10) + pick(30));
   for (Parts::Layer& layer : parts.layers) {
     layer = {pick(kLayerKinds), pick(kLiveTensors), pick(kLiveTensors), pick(kLiveTensors),
-             pick(kWeights)};
+             pick(weights)};
   }
   for (uint32_t change = 0; change < variant; ++change) {
     parts.layers[pick(parts.layers.size())].kind = pick(kLayerKinds);
     parts.layers[pick(parts.layers.size())].first = pick(kLiveTensors);
   }
-  parts.batch = 64 + 24 * (variant % 3);
+  const int64_t width = parts.width = heavy ? 128 : 16;
+  parts.batch = heavy ? 4 + variant % 3 : 64 + 24 * (variant % 3);
+  parts.passes = heavy ? 1 + pick(3) : 1;
+  parts.bulk = bulk;
 
   parts.options = at::TensorOptions(device);
   parts.generator = at::globalContext().defaultGenerator(device);
   parts.generator.set_current_seed(seed);
-  for (int i = 0; i < kWeights; ++i) {
-    parts.weights.push_back(at::randn({kWidth, kWidth}, parts.options).div(4).requires_grad_());
+  for (uint32_t i = 0; i < weights; ++i) {
+    parts.weights.push_back(
+        at::randn({width, width}, parts.options).div(std::sqrt(width)).requires_grad_());
   }
-  parts.bias = at::randn({kWidth}, parts.options).requires_grad_();
+  parts.bias = at::randn({width}, parts.options).requires_grad_();
   parts.weights.push_back(parts.bias);
-  parts.mean = at::zeros({kWidth}, parts.options);
-  parts.variance = at::ones({kWidth}, parts.options);
-  parts.shift = at::zeros({kWidth}, parts.options);
+  parts.mean = at::zeros({width}, parts.options);
+  parts.variance = at::ones({width}, parts.options);
+  parts.shift = at::zeros({width}, parts.options);
+  parts.loaded = at::randn({parts.batch, width}, parts.options);
 }
 
 RandomModel::~RandomModel() = default;
 
-void RandomModel::Step() {
+void RandomModel::Step(const std::function<void()>& pause) {
   Parts& parts = *parts_;
   for (at::Tensor& weight : parts.weights) weight.mutable_grad().reset();
-  const at::Tensor input = at::randn({parts.batch, kWidth}, parts.options);
-  std::vector<at::Tensor> live(kLiveTensors, input.matmul(parts.weights[0]));
-  for (const Parts::Layer& layer : parts.layers) {
-    // Adding to what was there keeps every layer in the loss.
-    live[layer.result] =
-        parts.Apply(layer, live[layer.first], live[layer.second]) + live[layer.result].tanh();
-  }
-  const at::Tensor loss = at::cat(live).square().mean();
-  live.clear();
-  loss.backward();
-  const c10::NoGradGuard no_grad;
-  for (const at::Tensor& weight : parts.weights) {
-    if (weight.grad().defined()) weight.sub_(weight.grad().clamp(-1, 1), 0.01);
-  }
-  parts.losses.push_back(Bytes(loss));
+  for (uint32_t pass = 0; pass < parts.passes; ++pass) parts.Pass(pause);
+  parts.Update();
+  ++parts.steps;
+}
+
+int64_t RandomModel::WeightBytes() const {
+  int64_t bytes = 0;
+  for (const at::Tensor& weight : parts_->weights) bytes += static_cast<int64_t>(weight.nbytes());
+  return bytes;
 }
 
 std::vector<std::string> RandomModel::State() const {
@@ -167,6 +252,7 @@ std::vector<std::string> RandomModel::State() const {
     state.push_back(Bytes(weight));
     state.push_back(Bytes(weight.grad()));
   }
+  for (const at::Tensor& momentum : parts_->momenta) state.push_back(Bytes(momentum));
   for (const at::Tensor& tensor :
        {parts_->mean, parts_->variance, parts_->shift, parts_->generator.get_state()}) {
     state.push_back(Bytes(tensor));

@@ -1,0 +1,85 @@
+"""Training jobs that need several times a 24 GiB card, each written as a user would write it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+from torchvision.models import VisionTransformer
+
+
+class LanguageModel(nn.Module):
+    """In bfloat16, with Liger's loss, which never holds the logits of a whole batch."""
+
+    def __init__(self, config: Any, lora_rank: int = 0) -> None:
+        super().__init__()
+        self.lm = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        if lora_rank:
+            inject_adapter_in_model(LoraConfig(r=lora_rank, target_modules="all-linear"), self.lm)
+        self.loss = LigerFusedLinearCrossEntropyLoss()
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        states = self.lm.model(tokens, use_cache=False).last_hidden_state
+        loss: Tensor = self.loss(self.lm.lm_head.weight, states.flatten(0, 1), labels.flatten())
+        return loss
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        tokens = torch.randint(self.lm.config.vocab_size, (4, 2048))
+        return tokens, tokens.roll(-1, 1)
+
+    def checkpoint(self) -> None:
+        self.lm.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+class ImageModel(nn.Module):
+    """A vision transformer of 3.2 billion float32 weights, under autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vit = VisionTransformer(
+            224, patch_size=14, num_layers=42, num_heads=20, hidden_dim=2560, mlp_dim=10240
+        )
+        nn.init.normal_(self.vit.heads.head.weight, std=0.02)  # At zero, no gradient gets past it.
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            return nn.functional.cross_entropy(self.vit(images), labels)
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        return torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
+
+
+def _sizes(layers: int, width: int, mlp: int, heads: int, vocabulary: int) -> dict[str, int]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "vocab_size": vocabulary,
+    }
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Callable[[], Any]
+    micro_batches: int = 4
+    # Its plain step needs checkpointing even with the whole of an H200.
+    checkpoints: bool = False
+
+
+_LLAMA_3B = transformers.LlamaConfig(**_sizes(28, 3072, 8192, 24, 128256), tie_word_embeddings=True)
+_LLAMA_8B = transformers.LlamaConfig(**_sizes(32, 4096, 14336, 32, 128256))
+_QWEN_32B = transformers.Qwen2Config(**_sizes(64, 5120, 27648, 40, 152064))
+
+JOBS = {
+    "llama3b": Job(partial(LanguageModel, _LLAMA_3B)),
+    "llama8b": Job(partial(LanguageModel, _LLAMA_8B)),
+    "qwen32b": Job(partial(LanguageModel, _QWEN_32B, 16), micro_batches=1, checkpoints=True),
+    "vit3b": Job(ImageModel),
+}

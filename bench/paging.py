@@ -1,0 +1,166 @@
+"""Jobs whose weights and optimizer state do not fit 24 GiB, against the same jobs uncapped.
+
+    python bench/paging.py -o build/bench                   # needs an H200 and 100 GiB of RAM
+    python bench/paging.py llama3b --ways plain lowtide
+
+A step is the job's micro-batches, clipping and fused AdamW. Each way runs in a process of its own:
+
+    plain      with the whole card
+    lowtide    capped, with `lowtide.limit` before the model is made, and no checkpointing
+    torchao    capped, with its CPUOffloadOptimizer and checkpointing; it cannot clip
+    exact      plain and lowtide with deterministic kernels, which must end with the same bits
+"""
+
+import argparse
+import math
+import operator
+import os
+import statistics
+import time
+import zlib
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from turns import start_method  # isort: skip  (First, so that no import starts CUDA.)
+
+import torch
+from torch import Tensor
+
+import lowtide
+from measure import GIB, Result, Results
+from oversized import JOBS, Job
+
+CAP_BYTES = 24 * GIB
+WAYS = ["plain", "lowtide", "torchao", "exact"]
+FIRST_STEPS = 3
+SETTLING_STEPS = {"plain": 1, "torchao": 1, "lowtide": 5}
+TIMED_STEPS = 3
+EXACT_STEPS = 5
+
+
+class Training:
+    def __init__(self, job: Job, way: str, host_limit: str | None) -> None:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        if way != "plain":
+            torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.mem_get_info()[1])
+        self.tide = lowtide.limit(CAP_BYTES, host_limit=host_limit) if way == "lowtide" else None
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.model = job.build()
+            self.batches = [self.model.batch() for _ in range(job.micro_batches)]
+        if way == "torchao" or (way == "plain" and job.checkpoints):
+            self.model.checkpoint()
+        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.clips = way != "torchao"
+        self.optimizer: Any
+        if way == "torchao":
+            from torchao.optim import CPUOffloadOptimizer
+
+            self.optimizer = CPUOffloadOptimizer(self.weights, torch.optim.AdamW, fused=True)
+        else:
+            self.optimizer = torch.optim.AdamW(self.weights, lr=1e-5, fused=True)
+
+    def step(self) -> float:
+        start = time.perf_counter()
+        for batch in self.batches:
+            (self.model(*batch) / len(self.batches)).backward()
+        if self.clips:
+            torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        torch.cuda.current_stream().synchronize()  # As reading the loss does.
+        return time.perf_counter() - start
+
+    def checksums(self) -> list[int]:
+        """Of each trained weight, and of each tensor of the optimizer's state."""
+
+        def on_host(tensor: Tensor) -> Any:
+            return tensor.detach().cpu().view(-1).view(torch.uint8).numpy()
+
+        state = [each for weight in self.weights for each in self.optimizer.state[weight].values()]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(zlib.crc32, map(on_host, self.weights + state)))
+
+
+def measure(name: str, way: str, args: argparse.Namespace) -> Result:
+    start = time.perf_counter()
+    training = Training(JOBS[name], way, args.host_limit)
+    torch.cuda.synchronize()
+    row: Result = {"load_seconds": time.perf_counter() - start}
+    times = [training.step() for _ in range(SETTLING_STEPS[way] + TIMED_STEPS)]
+    row |= {
+        "seconds": statistics.median(times[-TIMED_STEPS:]),
+        "steps": [round(seconds, 2) for seconds in times],
+        "first_steps_seconds": sum(times[:FIRST_STEPS]),
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+        "flushes": torch.cuda.memory_stats()["num_alloc_retries"],
+    }
+    if not (tide := training.tide):
+        return row
+    assert tide.plan and tide.profile
+    tide.profile.save(args.output / f"{name}.profile.json")
+    last = tide._last_step
+    return row | {
+        "predicted_seconds": tide.plan.step_seconds,
+        "out_gib": last.swapped_bytes / GIB,
+        "in_gib": last.fetched_bytes / GIB,
+        "recomputed_gib": last.recomputed_bytes / GIB,
+        "unplanned_evictions": last.unplanned_evictions,
+        "host_gib": last.host_reserved_bytes / GIB,
+        "host_of_paged": last.host_reserved_bytes / max(last.host_bytes, 1),
+    }
+
+
+def checksums(name: str, way: str, args: argparse.Namespace) -> list[int]:
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    training = Training(JOBS[name], way, args.host_limit)
+    for _ in range(EXACT_STEPS):
+        training.step()
+    if not 0 < training.optimizer.state[training.weights[1]]["exp_avg"].abs().sum() < math.inf:
+        raise RuntimeError("The run has learnt nothing, so its bits would prove nothing.")
+    return training.checksums()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--host-limit", help="for the mock GPU, whose host memory is never touched")
+    args = parser.parse_args()
+    if unknown := [name for name in args.jobs if name not in JOBS]:
+        parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
+    context = start_method("cuda")
+
+    def apart(work: Any, *arguments: Any) -> Any:
+        with ProcessPoolExecutor(1, context) as process:
+            return process.submit(work, *arguments).result()
+
+    def compare(name: str) -> Result:
+        sums = [apart(checksums, name, way, args) for way in ("plain", "lowtide")]
+        return {"tensors": len(sums[0]), "differing": sum(map(operator.ne, *sums))}
+
+    results = Results(args.output / "paging.json", apart(torch.cuda.get_device_name))
+    for name in args.jobs:
+        plain_seconds = math.nan
+        for way in args.ways:
+            if way == "torchao" and name != "llama3b":  # The others' weights do not fit it.
+                continue
+            try:
+                row = compare(name) if way == "exact" else apart(measure, name, way, args)
+            except RuntimeError as error:
+                row = {"failed": str(error)[:400]}
+            if "seconds" in row:
+                plain_seconds = row["seconds"] if way == "plain" else plain_seconds
+                added = row["first_steps_seconds"] - FIRST_STEPS * plain_seconds
+                row = {"time": row["seconds"] / plain_seconds, "added_seconds": added} | row
+            results.add(name, way, row)
+    raise SystemExit(any(row.get("failed") or row.get("differing") for row in results.rows))
+
+
+if __name__ == "__main__":
+    main()

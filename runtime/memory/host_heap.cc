@@ -1,0 +1,151 @@
+#include "runtime/memory/host_heap.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "graph/status.h"
+#include "graph/units.h"
+#include "runtime/memory/host.h"
+
+namespace lowtide::core {
+namespace {
+
+constexpr int64_t kAlignment = 512;
+// A new slab is this share of those before it, which bounds both their number and the waste.
+constexpr int64_t kGrowthDivisor = 16;
+constexpr int64_t kLeastSlabBytes = 256 * kKiB;
+// Left to the rest of the program, and to the kernel.
+constexpr int64_t kSpareDivisor = 16;
+constexpr int64_t kLeastSpareBytes = 512 * kMiB;
+
+int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+void HostHeap::Arena::Add(int64_t offset, int64_t length) {
+  free.emplace(offset, length);
+  by_length.emplace(length, offset);
+}
+
+void HostHeap::Arena::Remove(int64_t offset, int64_t length) {
+  free.erase(offset);
+  by_length.erase({length, offset});
+}
+
+void HostHeap::Configure(std::optional<int64_t> limit_bytes, const std::string& dir) {
+  const int64_t available_bytes = limit_bytes ? 0 : AvailableHostBytes();
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(dir_, dir) != dir) {
+    for (Arena& arena : arenas_) arena.closed = true;
+  }
+  const int64_t spare_bytes = std::max(available_bytes / kSpareDivisor, kLeastSpareBytes);
+  usage_.limit_bytes = limit_bytes.value_or(
+      usage_.reserved_bytes + std::max<int64_t>(available_bytes - spare_bytes, 0) / LocalRanks());
+  usage_.limited_by_user = limit_bytes.has_value();
+  usage_.failure = absl::OkStatus();
+}
+
+void* HostHeap::Take(int64_t bytes) {
+  bytes = RoundUp(bytes, kAlignment);
+  const std::scoped_lock lock(mutex_);
+  if (usage_.used_bytes + bytes > usage_.limit_bytes) return nullptr;
+  // The first slab that has room, so that the last ones drain when less is needed.
+  auto arena = std::ranges::find_if(arenas_, [&](const Arena& each) {
+    return !each.closed && !each.by_length.empty() && each.by_length.rbegin()->first >= bytes;
+  });
+  if (arena == arenas_.end()) {
+    if (absl::Status grown = Grow(bytes); !grown.ok()) {
+      usage_.failure = std::move(grown);
+      usage_.limit_bytes = usage_.used_bytes;
+      return nullptr;
+    }
+    arena = std::prev(arenas_.end());
+  }
+  const auto [length, offset] = *arena->by_length.lower_bound({bytes, 0});
+  arena->Remove(offset, length);
+  if (length > bytes) arena->Add(offset + bytes, length - bytes);
+  arena->used_bytes += bytes;
+  arena->idle = false;
+  high_water_bytes_ = std::max(high_water_bytes_, usage_.used_bytes += bytes);
+  return arena->slab->data() + offset;
+}
+
+absl::Status HostHeap::Grow(int64_t bytes) {
+  const int64_t wanted_bytes = std::max(usage_.reserved_bytes / kGrowthDivisor, kLeastSlabBytes);
+  // A model has many tensors of each size.
+  const int64_t slab_bytes = std::max(wanted_bytes / bytes, int64_t{1}) * bytes;
+  // Others may have taken memory since the limit was set.
+  if (const int64_t available_bytes = AvailableHostBytes();
+      available_bytes - slab_bytes < kLeastSpareBytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("The host has only ", FormatBytes(available_bytes), " of memory left."));
+  }
+  Arena arena;
+  LOWTIDE_ASSIGN_OR_RETURN(arena.slab, backend_.MapSlab(slab_bytes, dir_));
+  arena.bytes = slab_bytes;
+  arena.Add(0, slab_bytes);
+  arenas_.push_back(std::move(arena));
+  usage_.reserved_bytes += slab_bytes;
+  return absl::OkStatus();
+}
+
+void HostHeap::Give(void* home, int64_t bytes) {
+  int64_t length = RoundUp(bytes, kAlignment);
+  const std::scoped_lock lock(mutex_);
+  Arena& arena = arenas_[ArenaOf(home) - arenas_.data()];
+  arena.used_bytes -= length;
+  usage_.used_bytes -= length;
+  int64_t offset = static_cast<char*>(home) - arena.slab->data();
+  if (const auto after = arena.free.find(offset + length); after != arena.free.end()) {
+    length += after->second;
+    arena.Remove(after->first, after->second);
+  }
+  if (auto before = arena.free.lower_bound(offset);
+      before != arena.free.begin() && (--before)->first + before->second == offset) {
+    offset = before->first;
+    length += before->second;
+    arena.Remove(before->first, before->second);
+  }
+  arena.Add(offset, length);
+}
+
+const HostHeap::Arena* HostHeap::ArenaOf(const void* address) const {
+  for (const Arena& arena : arenas_) {
+    if (address >= arena.slab->data() && address < arena.slab->data() + arena.bytes) return &arena;
+  }
+  return nullptr;
+}
+
+bool HostHeap::Contains(const void* address) const {
+  const std::scoped_lock lock(mutex_);
+  return ArenaOf(address) != nullptr;
+}
+
+std::vector<std::unique_ptr<Slab>> HostHeap::TakeIdleSlabs() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::unique_ptr<Slab>> slabs;
+  for (Arena& arena : arenas_) {
+    if (arena.used_bytes > 0 || (!std::exchange(arena.idle, true) && !arena.closed)) continue;
+    usage_.reserved_bytes -= arena.bytes;
+    slabs.push_back(std::move(arena.slab));
+  }
+  std::erase_if(arenas_, [](const Arena& arena) { return !arena.slab; });
+  return slabs;
+}
+
+void HostHeap::BeforeFork() {
+  mutex_.lock();
+  for (Arena& arena : arenas_) arena.closed |= arena.slab->Unshare();
+}
+
+HostHeap::Usage HostHeap::usage() const {
+  const std::scoped_lock lock(mutex_);
+  return usage_;
+}
+
+int64_t HostHeap::TakeHighWater() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(high_water_bytes_, usage_.used_bytes);
+}
+
+}  // namespace lowtide::core

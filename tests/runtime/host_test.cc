@@ -1,0 +1,110 @@
+// What the host has to give, and the heap that takes it.
+
+#include "runtime/memory/host.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <random>
+
+#include "graph/units.h"
+#include "runtime/memory/host_heap.h"
+#include "tests/graph/scratch.h"
+
+namespace lowtide::core {
+namespace {
+
+// libtorch has a `remove_all` of its own, which crashes, so this removes what it has written.
+class HostTest : public ScratchTest {
+ protected:
+  HostTest() { Write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n"); }
+
+  void TearDown() override {
+    std::error_code error;
+    for (std::filesystem::path path : written_) {
+      while (path.string().starts_with(Path("")) && std::filesystem::remove(path, error)) {
+        path = path.parent_path();
+      }
+    }
+    std::filesystem::remove(Path(""));
+  }
+
+  void Write(const std::string& name, const std::string& text) {
+    written_.push_back(Path(name));
+    std::filesystem::create_directories(std::filesystem::path(Path(name)).parent_path());
+    std::ofstream(Path(name)) << text;
+  }
+  static int64_t Available() { return AvailableHostBytes(Path("")); }
+
+ private:
+  std::vector<std::string> written_;
+};
+
+TEST_F(HostTest, WithNoGroupItIsWhatTheKernelSays) { EXPECT_EQ(Available(), 8000 * kKiB); }
+
+TEST_F(HostTest, AJobsOwnGroupCountsInVersion1WithItsSharedMemory) {
+  Write("proc/self/cgroup", "5:cpu:/other\n4:hugetlb,memory:/slurm/job7\n");
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  Write("sys/fs/cgroup/memory/slurm/job7/memory.limit_in_bytes", "5000\n");
+  Write("sys/fs/cgroup/memory/slurm/job7/memory.stat",
+        "rss 1\ntotal_cache 3000\ntotal_rss 1000\ntotal_shmem 500\n");
+  EXPECT_EQ(Available(), 3500);
+}
+
+TEST_F(HostTest, TheTightestOfTheGroupsAroundItCountsInVersion2) {
+  Write("proc/self/cgroup", "0::/pod/container\n");
+  Write("sys/fs/cgroup/pod/container/memory.max", "max\n");
+  Write("sys/fs/cgroup/pod/memory.max", "6000\n");
+  Write("sys/fs/cgroup/pod/memory.stat", "anon 2000\nfile 3000\nshmem 100\nanon_thp 7\n");
+  EXPECT_EQ(Available(), 3900);
+}
+
+TEST(LocalRanksTest, EachLauncherIsUnderstood) {
+  for (const auto& [name, text] :
+       {std::pair("LOCAL_WORLD_SIZE", "8"), std::pair("OMPI_COMM_WORLD_LOCAL_SIZE", "8"),
+        std::pair("MPI_LOCALNRANKS", "8"), std::pair("SLURM_STEP_TASKS_PER_NODE", "4,8(x30)")}) {
+    setenv(name, text, /*overwrite=*/1);
+    EXPECT_EQ(LocalRanks(), 8) << name;
+    unsetenv(name);
+  }
+  EXPECT_EQ(LocalRanks(), 1);
+}
+
+TEST(SwapDirTest, OneThatIsInMemoryIsPassedOver) {
+  const char* const named = std::getenv("TMPDIR");
+  const std::string before = named != nullptr ? named : "";
+  setenv("TMPDIR", "/dev/shm", /*overwrite=*/1);
+  EXPECT_NE(DefaultSwapDir(), "/dev/shm");
+  setenv("TMPDIR", before.c_str(), /*overwrite=*/1);
+}
+
+TEST(HostHeapTest, HomesAreAlignedAndApartAndAllComesBack) {
+  HostHeap heap(Backend::For(c10::Device(c10::kCPU)));
+  heap.Configure(64 * kMiB, "");
+  std::mt19937 random(0);
+  std::map<char*, int64_t> homes;
+  for (int round = 0; round < 3000; ++round) {
+    if (homes.size() > 100) {
+      const auto home = homes.extract(std::next(homes.begin(), static_cast<int>(random() % 100)));
+      heap.Give(home.key(), home.mapped());
+    }
+    const auto bytes = static_cast<int64_t>(1 + random() % (100 * kKiB));
+    char* const home = static_cast<char*>(heap.Take(bytes));
+    ASSERT_NE(home, nullptr);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(home) % 512, 0);
+    const auto next = homes.lower_bound(home);
+    EXPECT_TRUE(next == homes.end() || home + bytes <= next->first);
+    EXPECT_TRUE(next == homes.begin() || std::prev(next)->first + std::prev(next)->second <= home);
+    homes[home] = bytes;
+  }
+  EXPECT_EQ(heap.Take(64 * kMiB), nullptr);
+  for (const auto& [home, bytes] : homes) heap.Give(home, bytes);
+  EXPECT_TRUE(heap.TakeIdleSlabs().empty());
+  EXPECT_FALSE(heap.TakeIdleSlabs().empty());
+  EXPECT_EQ(heap.usage().reserved_bytes, 0);
+}
+
+}  // namespace
+}  // namespace lowtide::core
