@@ -127,7 +127,8 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
     const bool plain = IsPlain(tensor);
     const bool tracks = op.tracked && plain;
     if (op.adopts && plain && !op.unwired) {
-      operand.buffer = Meet(tensor, tracks && TrainedLeaf(tensor) != nullptr);
+      operand.buffer =
+          Meet(tensor, (tracks || call.op.collective) && TrainedLeaf(tensor) != nullptr);
     } else {
       operand.buffer = pager_.Find(tensor.storage());
       if (op.unwired && plain && !operand.buffer) Count(tensor.storage());
@@ -140,9 +141,10 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
       if (known) operand.value = lineage_.Refresh(known, operand.buffer);
     }
     if (!operand.buffer) continue;
-    if (pager_.frozen() || call.op.shares) {
+    if (pager_.frozen() || call.op.shares || call.op.collective) {
       pager_.Recall(*operand.buffer);
-      pager_.Grant(*operand.buffer, Lease::kLife);
+      pager_.Grant(*operand.buffer, call.op.collective ? Lease::kWork : Lease::kLife);
+      operand.wanted = false;  // A block would be its own only until the call returns.
     }
     pager_.Borrow(*operand.buffer);
     const bool spared = call.op.role != Role::kForeign && operand.value && operand.value->weight;
@@ -199,7 +201,7 @@ void Follower::Consult(const Call& call, PendingOp& op) {
     }
   }
   op.tracked = named || rerun;
-  op.unwired = !op.tracked && !step.options.policy->pages();
+  op.unwired = !op.tracked && !call.op.collective && !step.options.policy->pages();
   step.has_unwired |= op.unwired;
   step.stats.skimmed_ops += op.tracked ? 0 : 1;
   const bool graded = c10::GradMode::is_enabled() || call.op.region == Region::kForward;
@@ -356,6 +358,9 @@ void Follower::TakeResults(const Call& call, PendingOp& op) {
                    {.overwritten_input = static_cast<int>(input - op.recipe->inputs.begin())});
   }
   const bool forward = op.step && IsForward(op.step->phase);
+  const Pager::Origin origin = call.op.collective ? Pager::Origin::kWork
+                               : forward          ? Pager::Origin::kForward
+                                                  : Pager::Origin::kFresh;
   const auto take = [&](const at::Tensor& tensor, int position) {
     if (!IsPlain(tensor) || !HasBytesOn(tensor, device_)) return;
     const c10::Storage& storage = tensor.storage();
@@ -373,7 +378,7 @@ void Follower::TakeResults(const Call& call, PendingOp& op) {
     if (!buffer && !operand &&
         (op.recipe || std::cmp_greater_equal(storage.nbytes(), pager_.least_paged_bytes()) ||
          (op.tracked && forward) || pager_.IsSpilled(storage))) {
-      buffer = pager_.Adopt(storage, forward ? Pager::Origin::kForward : Pager::Origin::kFresh);
+      buffer = pager_.Adopt(storage, origin);
     }
     if (!op.tracked) return;
     TrackedPtr value = lineage_.Add(storage, buffer);
@@ -408,12 +413,6 @@ void Follower::TakeShortcut(const Call& call, PendingOp& op) {
 void Follower::Finish(const Call& call, PendingOp& op) {
   op.drawing = {};
   GiveBack(op);
-  if (call.op.collective) {
-    for (const PendingOp::Loan& loan : op.loans) {
-      pager_.Recall(*loan.buffer);
-      pager_.Grant(*loan.buffer, Lease::kWork);
-    }
-  }
   if (op.step != step_) op.step = nullptr;  // Another thread has ended it.
   if (op.adopts && !op.unwired) TakeResults(call, op);
   if (!op.step) return;

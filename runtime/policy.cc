@@ -74,8 +74,8 @@ void Policy::BindOutput(OpId op, int output, const TrackedPtr& value) {
   actual_bytes_ += value->bytes;
 }
 
-// To be recorded, an op needs its inputs tracked from their start. One that repeats another, or works in place, needs
-// their recipes too.
+// To be recorded, an op needs its inputs tracked from their start. One that repeats another, or
+// works in place, needs their recipes too.
 void Policy::MarkSources(const Recipe& last) {
   absl::InlinedVector<const Recipe*, 4> work = {&last};
   while (!work.empty()) {

@@ -68,6 +68,7 @@ class Pager final : private Alarm {
     kFresh,    // Another op has.
     kWeight,   // The model's.
     kUnknown,  // Anyone may have its address.
+    kWork,     // A collective is still filling it, on another thread or stream.
   };
   // Takes charge of the storage's memory. Null if that belongs to someone else.
   BufferPtr Adopt(const c10::Storage& storage, Origin origin);

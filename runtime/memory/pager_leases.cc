@@ -66,6 +66,7 @@ void Pager::Promise(const c10::Storage& storage, Lease lease) {
 Lease Pager::FirstLease(const c10::Storage& storage, Origin origin) {
   if (frozen()) return Lease::kLife;
   if (origin < Origin::kWeight) return Lease::kNone;
+  if (origin == Origin::kWork) return Lease::kWork;
   if (!has_older_graphs_) has_older_graphs_ = backend_.HasPrivatePools();
   if (*has_older_graphs_) return Lease::kLife;
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();

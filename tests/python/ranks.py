@@ -6,6 +6,7 @@ import sys
 
 import torch
 from torch import distributed, nn
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -57,6 +58,15 @@ def collective_in_forward(run):
     train(run, run.limit(net_around(centre)))
 
 
+def functional_collective_in_forward(run):
+    def mix(x):
+        total = funcol.all_reduce(x.detach(), "sum", distributed.group.WORLD)
+        meanwhile = x.sin().cos()  # While another thread fills `total`.
+        return meanwhile * funcol.wait_tensor(total)
+
+    train(run, run.limit(net_around(mix)))
+
+
 def shard(model, units):
     mesh = init_device_mesh(DEVICE, (distributed.get_world_size(),))
     for unit in units:
@@ -92,6 +102,7 @@ SCENARIOS = {
         limited_ddp_with_shared_and_unused_parameters,
         ddp_with_accumulation,
         collective_in_forward,
+        functional_collective_in_forward,
     ],
     "fsdp": [limited_fsdp, fsdp_around_a_limited_model_with_shared_and_unused_parameters],
 }

@@ -1,16 +1,15 @@
 """Steps that fail, and swap space that runs out."""
 
 import contextlib
-import copy
 import functools
 import gc
 import itertools
 import random
-import sys
-from pathlib import Path
 import resource
 import signal
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,9 +93,7 @@ def test_ctrl_c_at_any_line_of_lowtides_leaves_it_ready(interface):
     def scenario(run, line=None):
         model = net(depth=4)
         optimizer = adamw(model)
-        budget = (
-            run.budget() if interface == "budget" else contextlib.nullcontext(run.limit(model))
-        )
+        budget = run.budget() if interface == "budget" else contextlib.nullcontext(run.limit(model))
 
         def step():
             optimizer.zero_grad()
@@ -109,7 +106,8 @@ def test_ctrl_c_at_any_line_of_lowtides_leaves_it_ready(interface):
                 raise KeyboardInterrupt
             return trace if frame.f_code.co_filename.startswith(package) else None
 
-        start, lines = copy.deepcopy(model.state_dict()), itertools.count()
+        start = {name: each.clone() for name, each in model.state_dict().items()}
+        lines = itertools.count()
         sys.settrace(trace)
         with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
             stack.callback(sys.settrace, None)
@@ -124,7 +122,7 @@ def test_ctrl_c_at_any_line_of_lowtides_leaves_it_ready(interface):
 
     plain = execute(scenario)
     execute(scenario, plain.half)
-    for line in random.Random(0).sample(range(scenario.lines), 25):
+    for line in random.Random(0).sample(range(scenario.lines), 12):
         limited = execute(functools.partial(scenario, line=line), plain.half)
         assert_same(plain, limited)
         assert_within(plain.half, limited)

@@ -7,7 +7,9 @@ def train(settings):
     """The share of the budget that the last step uses, and the allocator's settings by then."""
     run = run_on_some_gpu("near_the_cap.py", PYTORCH_CUDA_ALLOC_CONF=settings)
     flushes = [step["flushes"] for step in run["steps"]]
-    assert max(step["reserved"] for step in run["steps"]) > 0.97 * run["budget"], "the cap was never in the way"
+    assert max(step["reserved"] for step in run["steps"]) > 0.97 * run["budget"], (
+        "the cap was never in the way"
+    )
     assert flushes[-2:] == [0, 0]
     assert max(step["peak"] for step in run["steps"]) <= run["budget"]
     return run["steps"][-1]["peak"] / run["budget"], run["settings"]

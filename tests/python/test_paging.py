@@ -246,7 +246,9 @@ def test_a_pretrained_model_is_loaded_tuned_and_saved(pretrained, bits, tmp_path
         model = transformers.AutoModelForCausalLM.from_pretrained(
             pretrained,
             device_map=DEVICE,
-            quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True) if bits == 4 else None,
+            quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True)
+            if bits == 4
+            else None,
         )
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
         ids = torch.randint(VOCABULARY, (1, SIDE // 4), device=DEVICE)
