@@ -1,4 +1,4 @@
-"""Training jobs that need several times a 24 GiB card, each written as a user would write it."""
+"""Training jobs that need several times their card, each written as a user would write it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,22 +14,30 @@ from torchvision.models import VisionTransformer
 
 
 class LanguageModel(nn.Module):
-    """In bfloat16, with Liger's loss, which never holds the logits of a whole batch."""
+    """In bfloat16. Unlike the model's own loss, Liger's never holds the logits of a whole batch."""
 
-    def __init__(self, config: Any, lora_rank: int = 0) -> None:
+    def __init__(
+        self,
+        config: Any,
+        lora_rank: int = 0,
+        shape: tuple[int, int] = (4, 2048),
+        liger: bool = True,
+    ) -> None:
         super().__init__()
+        self.shape = shape
         self.lm = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if lora_rank:
             inject_adapter_in_model(LoraConfig(r=lora_rank, target_modules="all-linear"), self.lm)
-        self.loss = LigerFusedLinearCrossEntropyLoss()
+        self.loss = LigerFusedLinearCrossEntropyLoss() if liger else None
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, labels: Tensor) -> Any:
+        if self.loss is None:
+            return self.lm(tokens, labels=tokens, use_cache=False).loss
         states = self.lm.model(tokens, use_cache=False).last_hidden_state
-        loss: Tensor = self.loss(self.lm.lm_head.weight, states.flatten(0, 1), labels.flatten())
-        return loss
+        return self.loss(self.lm.lm_head.weight, states.flatten(0, 1), labels.flatten())
 
     def batch(self) -> tuple[Tensor, Tensor]:
-        tokens = torch.randint(self.lm.config.vocab_size, (4, 2048))
+        tokens = torch.randint(self.lm.config.vocab_size, self.shape)
         return tokens, tokens.roll(-1, 1)
 
     def checkpoint(self) -> None:
@@ -71,15 +79,24 @@ class Job:
     micro_batches: int = 4
     # Its plain step needs checkpointing even with the whole of an H200.
     checkpoints: bool = False
+    cap_gib: int = 24
+    fits_h200: bool = True  # If not, it has no plain step.
 
 
 _LLAMA_3B = transformers.LlamaConfig(**_sizes(28, 3072, 8192, 24, 128256), tie_word_embeddings=True)
 _LLAMA_8B = transformers.LlamaConfig(**_sizes(32, 4096, 14336, 32, 128256))
 _QWEN_32B = transformers.Qwen2Config(**_sizes(64, 5120, 27648, 40, 152064))
+_QWEN_1_5B = transformers.Qwen2Config(
+    **_sizes(28, 1536, 8960, 12, 151936) | {"num_key_value_heads": 2}, tie_word_embeddings=True
+)
+_long_qwen = partial(LanguageModel, _QWEN_1_5B, 16, liger=False)
 
 JOBS = {
     "llama3b": Job(partial(LanguageModel, _LLAMA_3B)),
     "llama8b": Job(partial(LanguageModel, _LLAMA_8B)),
     "qwen32b": Job(partial(LanguageModel, _QWEN_32B, 16), micro_batches=1, checkpoints=True),
     "vit3b": Job(ImageModel),
+    "llama8b-stock": Job(partial(LanguageModel, _LLAMA_8B, liger=False), checkpoints=True),
+    "qwen-16k": Job(partial(_long_qwen, shape=(1, 16384)), micro_batches=1, cap_gib=16),
+    "qwen-64k": Job(partial(_long_qwen, shape=(1, 65536)), micro_batches=1, fits_h200=False),
 }

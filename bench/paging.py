@@ -1,4 +1,4 @@
-"""Jobs whose weights and optimizer state do not fit 24 GiB, against the same jobs uncapped.
+"""Jobs whose weights, optimizer state or logits do not fit their cap, against the same jobs uncapped.
 
     python bench/paging.py -o build/bench                   # needs an H200 and 100 GiB of RAM
     python bench/paging.py llama3b --ways plain lowtide
@@ -31,7 +31,6 @@ import lowtide
 from measure import GIB, Result, Results
 from oversized import JOBS, Job
 
-CAP_BYTES = 24 * GIB
 WAYS = ["plain", "lowtide", "torchao", "exact"]
 FIRST_STEPS = 3
 SETTLING_STEPS = {"plain": 1, "torchao": 1, "lowtide": 5}
@@ -42,9 +41,10 @@ EXACT_STEPS = 5
 class Training:
     def __init__(self, job: Job, way: str, host_limit: str | None) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        cap_bytes = job.cap_gib * GIB
         if way != "plain":
-            torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.mem_get_info()[1])
-        self.tide = lowtide.limit(CAP_BYTES, host_limit=host_limit) if way == "lowtide" else None
+            torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info()[1])
+        self.tide = lowtide.limit(cap_bytes, host_limit=host_limit) if way == "lowtide" else None
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.model = job.build()
@@ -106,6 +106,7 @@ def measure(name: str, way: str, args: argparse.Namespace) -> Result:
         "out_gib": last.swapped_bytes / GIB,
         "in_gib": last.fetched_bytes / GIB,
         "recomputed_gib": last.recomputed_bytes / GIB,
+        "spilled_gib": last.spilled_bytes / GIB,
         "unplanned_evictions": last.unplanned_evictions,
         "host_gib": last.host_reserved_bytes / GIB,
         "host_of_paged": last.host_reserved_bytes / max(last.host_bytes, 1),
@@ -149,6 +150,8 @@ def main() -> None:
         plain_seconds = math.nan
         for way in args.ways:
             if way == "torchao" and name != "llama3b":  # The others' weights do not fit it.
+                continue
+            if way != "lowtide" and not JOBS[name].fits_h200:
                 continue
             try:
                 row = compare(name) if way == "exact" else apart(measure, name, way, args)

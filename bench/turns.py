@@ -142,7 +142,7 @@ def _run(job: Job, crowd: Crowd, device: str) -> None:
     try:
         turn = Turn(crowd, device)
         config.compile_threads = 1 if device == "cpu" else _COMPILE_THREADS
-        config.workerstart_method = "fork"  # Which saves each worker the import of torch.
+        config.worker_start_method = "fork"  # Which saves each worker the import of torch.
         if device != "cpu":
             async_compile.AsyncCompile.wait_pool_ready()
             _touch(device)

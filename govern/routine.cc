@@ -21,6 +21,9 @@ constexpr int kFirstMeasurements = 2;
 // The step after a measured one that is timed by phase. The first pins memory and skims no op.
 constexpr int kCalibrationStep = 2;
 
+// A loss that takes half of the budget is faster by rows than all else is without that room.
+constexpr int64_t kLossShare = 2;
+
 // Of a search whose plan is only asked for its time.
 constexpr double kEstimateEffort = 0.25;
 
@@ -110,6 +113,8 @@ void Routine::BeginStep(int64_t size) {
        .prefer = options_.strategy == Strategy::kSwap ? Method::kSwap : Method::kRecompute,
        .may_recompute = options_.strategy != Strategy::kSwap,
        .evicts_all_saved = AimBytes() == 0,
+       .most_loss_bytes = limit_bytes_ / kLossShare,
+       .keeps_to_plan = plan_ && plan_ == options_.plan,
        .observer = observer()});
   in_step_ = true;
   // These run the program's code, which Ctrl-C may interrupt.
@@ -182,6 +187,10 @@ void Routine::Learn(std::unique_ptr<Recorder> recorder) {
   auto measured = std::make_shared<const Profile>(std::move(finished));
   // Steps that never settle, as with a mixture of experts, are measured ever more rarely.
   if (std::exchange(outgrown_, false)) next_remeasure_step_ = 2 * steps_;
+  // A percentage's first step has shown what the loss takes whole, but had no optimizer state.
+  if (last_step_.split_loss && measurements_ == 1) {
+    unplanned_peak_bytes_ += std::max<int64_t>(start_bytes_ - measured_start_bytes_, 0);
+  }
   measured_start_bytes_ = std::max(measured_start_bytes_, start_bytes_);
   const int64_t peak_bytes =
       partitioner != nullptr ? partitioner->UnplannedPeakBytes(*measured) : PeakBytes(*measured);
@@ -280,6 +289,9 @@ absl::Status Routine::Judge() {
                                             ", ", FormatBytes(last_step_.peak_bytes - budget_bytes),
                                             " over the budget of ", FormatBytes(budget_bytes), ". ")
                              : "Some ops ran on the host's memory, which is slow. ";
+  if (!last_step_.slowest_op.empty()) {
+    absl::StrAppend(&message, "The largest that ran there whole was ", last_step_.slowest_op, ". ");
+  }
   if (const absl::Status failure = follower_.host().failure; !failure.ok()) {
     absl::StrAppend(&message, failure.message(), " ");
   }

@@ -118,7 +118,8 @@ class CycleSearch {
     }
     // The lowest peak must not depend on the budget, so that it is reached when it is asked for.
     lowest_bytes_ = best_ ? best_->cost.peak_bytes : 0;
-    for (double stride = 0.1; best_ && stride > 0.02 && tries_ > 0; stride /= 2) {
+    for (const double stride : {0.1, 0.05, 0.025}) {
+      if (!best_ || tries_ <= 0) break;
       for (const double by : {stride, -stride}) {
         const auto shift = [by](double& share) { share = std::clamp(share + by, 0.0, 1.0); };
         while (recomputes && Vary(each_share(shift))) {

@@ -92,6 +92,7 @@ absl::StatusOr<Profile> ProfileStep(const std::function<void()>& step, const Sub
     Follow(step, subject, follower,
            {.prefer = swaps ? Method::kSwap : Method::kRecompute,
             .evicts_all_saved = swaps,
+            .most_loss_bytes = ceiling_bytes,
             .observer = observer,
             .phases_only = phases_only});
   };

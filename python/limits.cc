@@ -72,6 +72,8 @@ void BindClasses(py::module_& module) {
       .def_readonly("unplanned_evictions", &StepStats::unplanned_evictions)
       .def_readonly("unmatched_ops", &StepStats::unmatched_ops)
       .def_readonly("skimmed_ops", &StepStats::skimmed_ops)
+      .def_readonly("split_ops", &StepStats::split_ops)
+      .def_readonly("split_loss", &StepStats::split_loss)
       .def_readonly("passes", &StepStats::passes);
 
   py::class_<Options>(module, "Options")

@@ -38,23 +38,6 @@ struct Followers {
   std::unordered_map<c10::Device, Follower*> by_device;
 };
 
-// Keeps the time of making room out of that of the kernel which is being timed, if one is.
-class Interruption {
- public:
-  explicit Interruption(Observer& observer)
-      : observer_(KernelContext::current.observed ? &observer : nullptr) {
-    if (observer_ != nullptr) observer_->OnInterrupted();
-  }
-  Interruption(const Interruption&) = delete;
-  Interruption& operator=(const Interruption&) = delete;
-  ~Interruption() {
-    if (observer_ != nullptr) observer_->OnResumed();
-  }
-
- private:
-  Observer* observer_;
-};
-
 }  // namespace
 
 Follower& Follower::For(c10::Device device) {
@@ -124,6 +107,7 @@ absl::Status Follower::Engage(Regime regime) {
   static const absl::Status wires = CheckTripwire();
   LOWTIDE_RETURN_IF_ERROR(wires);
   WatchSaves();
+  WatchLosses();
   {
     const Session session(*this);
     if (regime.host != regime_.host) {
@@ -172,7 +156,8 @@ void Follower::RecallAll(int64_t most_bytes) {
       const TrackedPtr value = lineage_.Of(*buffer);
       if (value && Lineage::Idle(*value)) continue;
       pager_.Revoke(*buffer, Lease::kStep);
-      if (buffer->block || (room_bytes -= buffer->counted_bytes) >= 0) pager_.Recall(*buffer);
+      if (!buffer->block) room_bytes -= buffer->counted_bytes;
+      if (buffer->block || room_bytes >= 0) pager_.Recall(*buffer);
     }
     // Twice, as a slab goes only when it has been idle since the last time.
     pager_.EndStep();
@@ -198,6 +183,7 @@ void Follower::BeginStep(StepOptions options) {
     step.skims = step.options.policy->cursor().rehearsed() &&
                  (policy->pages() || pager_.heap().usage().limit_bytes >= surprise_bytes);
   }
+  step.wires_all = last_step_split_loss_ || (policy != nullptr && policy->pages());
   splits_lists_ = !step.options.phases_only &&
                   (policy == nullptr || policy->pages() || step.watched || pager_.homes() > 0);
   lineage_.set_shares_repeats(!step.watched);
@@ -235,6 +221,7 @@ StepStats Follower::EndStep() {
     policy->cursor().set_rehearsed(result.passes > 0 && result.unmatched_ops == 0 &&
                                    (result.unplanned_evictions == 0 || policy->pages()));
   }
+  last_step_split_loss_ = result.split_loss;
   backend_.EndRange(step_->phase_range);
   UnpinAll();
   step_ = nullptr;

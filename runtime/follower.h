@@ -59,9 +59,11 @@ struct StepOptions {
   std::shared_ptr<Policy> policy = nullptr;
   Method prefer = Method::kRecompute;  // On demand, where both would do.
   bool may_recompute = true;
-  bool evicts_all_saved = false;  // Whatever the limit.
-  Observer* observer = nullptr;   // It must outlive the step.
-  bool phases_only = false;       // Only tell the observer of phases.
+  bool evicts_all_saved = false;       // Whatever the limit.
+  int64_t most_loss_bytes = kNoLimit;  // A loss that would take more runs by rows,
+  bool keeps_to_plan = false;    // unless the plan has it whole, and there will be no other plan.
+  Observer* observer = nullptr;  // It must outlive the step.
+  bool phases_only = false;      // Only tell the observer of phases.
 };
 
 class Follower final : private Interceptor, private Front, private Allocator::Owner {
@@ -111,6 +113,8 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   c10::Device device() const { return device_; }
 
  private:
+  class Logits;
+  class Losses;
   class Session;
   class SavedTensor;
   class Saves;
@@ -158,6 +162,11 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   void Finish(const Call& call, PendingOp& op);
   void UnpinAll();
 
+  // Ops that are too large, in follower_splits.cc.
+  static void WatchLosses();
+  void MakeWayForRows(const Call& call, Operands& operands) const;
+  bool RunByRows(const Call& call, const Operands& operands);
+
   // Saved tensors, in follower_saves.cc.
   static void WatchSaves();
   std::unique_ptr<RemovableHooks> OnSave();
@@ -187,6 +196,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::shared_ptr<Step> step_;
   std::optional<Settings> lasting_settings_;  // As the last backward pass had them.
   int64_t last_step_clock_ = 0;
+  bool last_step_split_loss_ = false;
   int64_t recipes_ = 0;
   std::atomic<bool> measures_op_ = false;
   int64_t plain_peak_bytes_ = 0;  // Of that op.

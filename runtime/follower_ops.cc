@@ -23,6 +23,7 @@ struct Follower::PendingOp {
   bool tracked = false;  // Its tensors become values.
   bool unwired = false;  // They are left as they are.
   bool recorded = false;
+  bool by_rows = false;
   OpId planned = {};
 
   struct Loan {
@@ -36,6 +37,7 @@ struct Follower::PendingOp {
   absl::InlinedVector<at::Tensor, 1> written = {};
   absl::InlinedVector<SeenOp::Output, 3> outputs = {};
   int64_t start_bytes = 0;
+  int64_t rereads_bytes = 0;  // Of operands on the host that its kernel goes over many times.
 };
 
 namespace {
@@ -151,9 +153,14 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
     op.loans.push_back({operand.buffer, operand.written || (clobbers && !spared)});
   }
   const c10::Stream stream = CurrentStream(device_);
-  for (auto loan = op.loans.begin(); const Operand& operand : operands.list) {
+  const bool has_rows = call.op.rows != OpTraits::Rows::kNone && op.adopts && pager_.homes() > 0;
+  if (has_rows) MakeWayForRows(call, operands);
+  for (auto loan = op.loans.begin(); Operand& operand : operands.list) {
     if (!operand.buffer) continue;
     pager_.Present(*operand.buffer, stream, (loan++)->written, operand.wanted);
+    operand.at_home = !operand.buffer->block;
+    if (operand.at_home && has_rows)
+      op.rereads_bytes += static_cast<int64_t>(operand.tensor->nbytes());
   }
   if (op.planned) op.step->options.policy->BindInputs(op.planned, operands.list);
   if (op.recorded && operands.all_plain && stream == lineage_.compute()) RecordRecipe(call, op);
@@ -201,7 +208,7 @@ void Follower::Consult(const Call& call, PendingOp& op) {
     }
   }
   op.tracked = named || rerun;
-  op.unwired = !op.tracked && !call.op.collective && !step.options.policy->pages();
+  op.unwired = !op.tracked && !call.op.collective && !step.wires_all;
   step.has_unwired |= op.unwired;
   step.stats.skimmed_ops += op.tracked ? 0 : 1;
   const bool graded = c10::GradMode::is_enabled() || call.op.region == Region::kForward;
@@ -313,11 +320,16 @@ void Follower::RunKernel(const Call& call, PendingOp& op) {
     backend_.PrepareMatmuls();
     KernelContext::current = outer;
   }
+  const auto kernel = [&] {
+    if (op.rereads_bytes == 0 || !RunByRows(call, op.operands)) return call.Run();
+    op.rereads_bytes = 0;
+    op.by_rows = true;
+  };
   const auto run = [&] {
-    if (!op.watched) return call.Run();
+    if (!op.watched) return kernel();
     if (const std::scoped_lock lock(lock_); op.step == step_) observer().BeforeKernel(call);
     KernelContext::current.observed = true;
-    call.Run();
+    kernel();
     if (const std::scoped_lock lock(lock_); op.step == step_) observer().AfterKernel();
   };
   if (!call.op.convolves || device_.is_cpu() || !at::globalContext().benchmarkCuDNN()) return run();
@@ -416,6 +428,11 @@ void Follower::Finish(const Call& call, PendingOp& op) {
   if (op.step != step_) op.step = nullptr;  // Another thread has ended it.
   if (op.adopts && !op.unwired) TakeResults(call, op);
   if (!op.step) return;
+  op.step->stats.split_ops += op.by_rows ? 1 : 0;
+  if (op.rereads_bytes > op.step->slowest_op_bytes) {
+    op.step->slowest_op_bytes = op.rereads_bytes;
+    op.step->stats.slowest_op = call.op.handle.schema().name();
+  }
   if (!op.arguments.empty()) TakeShortcut(call, op);
   op.arguments.clear();
 

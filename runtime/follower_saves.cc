@@ -199,6 +199,7 @@ void Follower::DrainDiscarded() {
     }
     slots_.erase(slot->position);
     Unsave(*slot);
+    if (slot->pinned) lineage_.Unpin(*slot->pinned);
     const bool last = slot->pass == pass_ && --slots_of_pass_ == 0;
     slot = nullptr;
     if (!last || !step_) continue;

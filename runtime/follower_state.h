@@ -18,9 +18,10 @@ struct Follower::Step {
   Phase phase = Phase::kForward;
   uint64_t phase_range = 0;
   bool watched = false;  // An observer wants to hear of every op.
-  // Ops that the plan has no use for get no recipes, and unless it pages, what they make gets no
-  // buffers. If room is short after all, that can still be swapped.
+  // Ops that the plan has no use for get no recipes, and what they make gets no buffers. If room is
+  // short after all, that can still be swapped.
   bool skims = false;
+  bool wires_all = false;    // They do get buffers, which paging and snapshots need.
   bool has_unwired = false;  // The program may have taken such a tensor's address unseen.
   bool op_running = false;
   int64_t pass_ops = 0;
@@ -32,11 +33,13 @@ struct Follower::Step {
 
   Pager::Traffic traffic_before;
   int64_t recomputed_before = 0;
+  int64_t slowest_op_bytes = 0;
 };
 
 // One tensor that autograd has saved. It has a claim on a value, or else it keeps the tensor.
 struct Follower::Slot {
   Claim claim;
+  TrackedPtr pinned;  // For a snapshot.
   View view;
   at::Tensor kept;
   c10::VariableVersion version_counter;
@@ -55,6 +58,23 @@ struct KernelContext {
   static thread_local KernelContext current;
 };
 inline thread_local KernelContext KernelContext::current;
+
+// Keeps the time of making room out of that of the kernel which is being timed, if one is.
+class Interruption {
+ public:
+  explicit Interruption(Observer& observer)
+      : observer_(KernelContext::current.observed ? &observer : nullptr) {
+    if (observer_ != nullptr) observer_->OnInterrupted();
+  }
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption() {
+    if (observer_ != nullptr) observer_->OnResumed();
+  }
+
+ private:
+  Observer* observer_;
+};
 
 // This thread's last autograd node when it ran an op with grad mode off, and that of its last
 // custom function in Python. They tell which saves are those of a custom function in C++.

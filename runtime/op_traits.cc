@@ -135,6 +135,12 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : handle(op) {
   multiplies = IsOneOf(name, {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"});
   batch_norm = name == "native_batch_norm";
   convolves = IsOneOf(name, {"convolution", "_convolution", "convolution_backward"});
+  if (!has_out && (multiplies || convolves || StartsWithOneOf(name, {"_scaled_dot_product_"}))) {
+    rows = Rows::kFirst;
+  } else if (!has_out && StartsWithOneOf(name, {"_softmax", "_log_softmax", "_safe_softmax",
+                                                "native_layer_norm", "_fused_rms_norm"})) {
+    rows = Rows::kLeading;
+  }
   casts = name == "_to_copy";
   copies = name.find("copy") != std::string_view::npos;
 }

@@ -51,6 +51,14 @@ struct OpTraits {
   enum class Repeats : uint8_t { kNever, kIfDeterministic, kAlways };
   Repeats repeats = Repeats::kNever;
 
+  // Where a kernel that reads its operands many times has rows that may not depend on one another.
+  enum class Rows : uint8_t {
+    kNone,
+    kFirst,    // In the first dimension.
+    kLeading,  // In the first that is longer than 1.
+  };
+  Rows rows = Rows::kNone;
+
   bool writes = false;     // To some argument, at least in training.
   bool random = false;     // Draws from a generator.
   bool allocates = false;  // Its output is uninitialized. Raw code calls these between its steps.

@@ -25,6 +25,7 @@ struct Operand {
   // For the follower to fill in.
   BufferPtr buffer;
   TrackedPtr value;
+  bool at_home = false;  // The kernel gets it on the host.
 };
 
 struct Operands {

@@ -31,6 +31,11 @@ class PlanCursor {
   // The planned op that the step is about to run, or none.
   OpId Match(uint64_t signature);
 
+  // How far the op that is expected next raises the allocator's count; 0 if there is none.
+  int64_t NextNeedBytes() const {
+    return next_.index < std::ssize(plan_->ops) ? plan_->ops[next_.index].need_bytes : 0;
+  }
+
   // The actions up to the op expected next, or up to `op`, that have not been handed out yet.
   std::span<const Action> TakeDue() { return TakeUpTo(next_); }
   std::span<const Action> TakeUpTo(OpId op);

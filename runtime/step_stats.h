@@ -4,6 +4,7 @@
 #define LOWTIDE_RUNTIME_STEP_STATS_H_
 
 #include <cstdint>
+#include <string>
 
 namespace lowtide::core {
 
@@ -19,6 +20,9 @@ struct StepStats {
   int64_t unmatched_ops = 0;        // Of forward and backward, not found in the plan.
   int64_t ops = 0;
   int64_t skimmed_ops = 0;  // Run with no recipe, as the plan has no use for them.
+  int64_t split_ops = 0;    // Run by rows, as their operands were on the host.
+  std::string slowest_op;   // Of those that could not be, the one with the most there.
+  bool split_loss = false;  // A loss was too large to run whole.
   // The count at which the device ran out of memory, and Lowtide evicted and went on; or 0.
   int64_t out_of_memory_bytes = 0;
   int passes = 0;            // Forward passes that backward has followed.

@@ -88,6 +88,8 @@ class StepStats:
     unplanned_evictions: int
     unmatched_ops: int
     skimmed_ops: int
+    split_ops: int
+    split_loss: bool
     passes: int
 
 class Options:

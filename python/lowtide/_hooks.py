@@ -123,7 +123,7 @@ def _let_control_flow_through() -> None:
     key = torch._C.DispatchKey.Negative
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for operator in torch._ops._higher_order_ops.values():
-        operator.fallthrough(key)  # type: ignore[no-untyped-call]
+        operator.fallthrough(key)
 
 
 def _follow_new_threads() -> None:

@@ -206,6 +206,11 @@ void LeaveInterception() { SetKey(false); }
 
 bool Intercepting() { return KeyIsOn() && current_interceptor.load() != nullptr; }
 
+bool AnyoneElseWatches() {
+  constexpr c10::DispatchKeySet kAbove({c10::DispatchKey::Tracer, c10::DispatchKey::PreDispatch});
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(kWrapperKeys | kAbove);
+}
+
 void Announce(const Call& call) {
   Interceptor* interceptor = current_interceptor.load(std::memory_order_acquire);
   if (interceptor == nullptr) SetKey(false);

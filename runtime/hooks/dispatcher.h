@@ -52,6 +52,9 @@ void LeaveInterception();
 // Whether this thread's calls go to an interceptor.
 bool Intercepting();
 
+// Whether a dispatch mode, a function transform or a tracer sees this thread's calls too.
+bool AnyoneElseWatches();
+
 // Runs a call that did not come through the dispatcher as if it had.
 void Announce(const Call& call);
 

@@ -38,7 +38,7 @@ struct Registry {
 
   void Add(c10::StorageImpl& storage, Entry entry) {
     const std::scoped_lock lock(mutex);
-    entries[&storage] = entry;
+    entries.insert_or_assign(&storage, entry);
   }
 
   std::optional<Entry> Take(c10::StorageImpl& storage) {

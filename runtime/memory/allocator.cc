@@ -41,7 +41,8 @@ c10::DataPtr Allocator::AllocateIfRoom(int64_t bytes) {
 
 c10::DataPtr Allocator::Forward(int64_t bytes) {
   c10::DataPtr block = backend_.AllocateBlock(bytes);
-  if ((most_bytes_ += backend_.MostBytes(bytes)) > peak_bytes_) Note();
+  most_bytes_ += backend_.MostBytes(bytes);
+  if (most_bytes_ > peak_bytes_) Note();
   return block;
 }
 

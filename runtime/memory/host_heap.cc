@@ -100,11 +100,12 @@ void HostHeap::Give(void* home, int64_t bytes) {
     length += after->second;
     arena.Remove(after->first, after->second);
   }
-  if (auto before = arena.free.lower_bound(offset);
-      before != arena.free.begin() && (--before)->first + before->second == offset) {
-    offset = before->first;
-    length += before->second;
-    arena.Remove(before->first, before->second);
+  if (const auto next = arena.free.lower_bound(offset); next != arena.free.begin()) {
+    if (const auto [before, gap] = *std::prev(next); before + gap == offset) {
+      offset = before;
+      length += gap;
+      arena.Remove(before, gap);
+    }
   }
   arena.Add(offset, length);
 }

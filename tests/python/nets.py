@@ -1,6 +1,5 @@
 """Models that are tiny but deep, so that activations dominate, and the usual loop to train them."""
 
-import pytest
 import torch
 from torch import nn
 

@@ -2,7 +2,6 @@
 
 import tempfile
 
-import pytest
 import torch
 
 from device import ON_GPU
