@@ -239,6 +239,7 @@ PlanOptions Routine::PlanningOptions() const {
 
 std::optional<double> Routine::SecondsAt(int64_t bytes) const {
   if (!profile_) return std::nullopt;
+  if (plan_ && plan_->peak_bytes <= bytes + kGpuJitterBytes) return plan_->step_seconds;
   PlanOptions options = PlanningOptions();
   options.budget_bytes = bytes;
   options.settle = false;

@@ -64,7 +64,8 @@ Holdings HoldingsAt(const Profile& profile, const Step& step, const Plan& plan, 
   for (const Action& action : plan.actions) {
     if (action.op > op) break;
     dropped[action.value] = action.verb == Verb::kDrop ? 1 : 0;
-    held[action.value] = action.verb == Verb::kRelease ? 0 : 1;
+    if (action.verb == Verb::kHold || action.verb == Verb::kRecompute) held[action.value] = 1;
+    if (action.verb == Verb::kRelease) held[action.value] = 0;
   }
   Holdings holdings{};
   int64_t counted = 0;

@@ -159,9 +159,9 @@ void Follower::RecallAll(int64_t most_bytes) {
       if (!buffer->block) room_bytes -= buffer->counted_bytes;
       if (buffer->block || room_bytes >= 0) pager_.Recall(*buffer);
     }
-    // Twice, as a slab goes only when it has been idle since the last time.
     pager_.EndStep();
-    pager_.EndStep();
+    pager_.EndStep();  // For the leases of collectives.
+    pager_.TrimHeap(/*at_once=*/true);
   }
   RetireIfDone();
 }
@@ -385,7 +385,24 @@ int Follower::Evict(int64_t bytes, bool urgent) {
   return evictions;
 }
 
-c10::DataPtr Follower::Spill(int64_t bytes) { return pager_.Spill(bytes); }
+c10::DataPtr Follower::Spill(int64_t bytes) {
+  c10::DataPtr home = pager_.Spill(bytes);
+  if (home || ReachScope::current() == Reach::kNothing) return home;
+  const std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return home;
+  const Interruption interruption(observer());
+  const Session session(*this);
+  // The host may be full of empty slabs that are too small, or of what can be recomputed.
+  const auto spills = [&] {
+    if (!pager_.heap().usage().failure.ok()) pager_.TrimHeap(/*at_once=*/true);
+    home = pager_.Spill(bytes);
+    return static_cast<bool>(home);
+  };
+  if (!spills() && step_ && step_->options.may_recompute) {
+    step_->stats.unplanned_evictions += ClearHostOnDemand(pager_, lineage_, bytes, spills);
+  }
+  return home;
+}
 
 std::string Follower::DescribeShortage() {
   const HostHeap::Usage host = pager_.heap().usage();

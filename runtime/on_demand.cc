@@ -9,6 +9,7 @@ namespace {
 // Reruns behind one value may allocate this many times the largest value: about one transformer
 // layer or residual block. Backward then needs room for one such stretch at a time.
 constexpr int64_t kStretch = 6;
+constexpr int kMostDoublings = 12;
 
 // Bounds the work when a budget is so tight that reruns keep evicting each other's results.
 constexpr int kMaxReruns = 8;
@@ -155,6 +156,27 @@ class Eviction {
 
 int EvictOnDemand(Pager& pager, Lineage& lineage, const Demand& demand) {
   return Eviction(pager, lineage, demand).Run();
+}
+
+int ClearHostOnDemand(Pager& pager, Lineage& lineage, int64_t bytes,
+                      absl::FunctionRef<bool()> enough) {
+  const HostHeap::Usage host = pager.heap().usage();
+  if (host.used_bytes - pager.fleeting_home_bytes() + bytes > host.limit_bytes) return 0;
+  std::vector<TrackedPtr> values;
+  for (const BufferPtr& buffer : pager.All()) {
+    TrackedPtr value = buffer->place == Place::kHome ? lineage.Of(*buffer) : nullptr;
+    if (value && value->recipe && Lineage::Idle(*value)) values.push_back(std::move(value));
+  }
+  std::ranges::sort(values, {}, [](const TrackedPtr& value) { return value->recipe->sequence; });
+  int drops = 0;
+  for (int64_t stretch = kStretch; stretch < kStretch << kMostDoublings; stretch *= 2) {
+    for (const TrackedPtr& value : values) {
+      if (!lineage.Drop(*value, {.bytes = stretch * value->bytes, .reruns = kMaxReruns})) continue;
+      ++drops;
+      if (enough()) return drops;
+    }
+  }
+  return drops;
 }
 
 }  // namespace lowtide::core

@@ -43,6 +43,11 @@ struct Demand {
 // Frees about `demand.bytes` if it can, and returns the number of buffers evicted.
 int EvictOnDemand(Pager& pager, Lineage& lineage, const Demand& demand);
 
+// Drops saved values that are on the host, those with the fewest reruns behind them first, until
+// `enough` says that it has got its `bytes` there. Returns their number.
+int ClearHostOnDemand(Pager& pager, Lineage& lineage, int64_t bytes,
+                      absl::FunctionRef<bool()> enough);
+
 }  // namespace lowtide::core
 
 #endif  // LOWTIDE_RUNTIME_ON_DEMAND_H_

@@ -41,6 +41,7 @@ void HostHeap::Configure(std::optional<int64_t> limit_bytes, const std::string& 
   const int64_t spare_bytes = std::max(available_bytes / kSpareDivisor, kLeastSpareBytes);
   usage_.limit_bytes = limit_bytes.value_or(
       usage_.reserved_bytes + std::max<int64_t>(available_bytes - spare_bytes, 0) / LocalRanks());
+  configured_bytes_ = usage_.limit_bytes;
   usage_.limited_by_user = limit_bytes.has_value();
   usage_.failure = absl::OkStatus();
 }
@@ -122,15 +123,20 @@ bool HostHeap::Contains(const void* address) const {
   return ArenaOf(address) != nullptr;
 }
 
-std::vector<std::unique_ptr<Slab>> HostHeap::TakeIdleSlabs() {
+std::vector<std::unique_ptr<Slab>> HostHeap::TakeIdleSlabs(bool at_once) {
   const std::scoped_lock lock(mutex_);
   std::vector<std::unique_ptr<Slab>> slabs;
   for (Arena& arena : arenas_) {
-    if (arena.used_bytes > 0 || (!std::exchange(arena.idle, true) && !arena.closed)) continue;
+    if (arena.used_bytes > 0) continue;
+    if (!std::exchange(arena.idle, true) && !arena.closed && !at_once) continue;
     usage_.reserved_bytes -= arena.bytes;
     slabs.push_back(std::move(arena.slab));
   }
   std::erase_if(arenas_, [](const Arena& arena) { return !arena.slab; });
+  if (at_once && !slabs.empty()) {  // What was refused may be had now.
+    usage_.limit_bytes = configured_bytes_;
+    usage_.failure = absl::OkStatus();
+  }
   return slabs;
 }
 

@@ -30,8 +30,9 @@ class HostHeap {
   void Give(void* home, int64_t bytes);
   bool Contains(const void* address) const;
 
-  // The slabs that nothing has been in since the last call. The device must be done with them.
-  std::vector<std::unique_ptr<Slab>> TakeIdleSlabs();
+  // The slabs that nothing has been in since the last call, or with `at_once` all that are empty.
+  // The device must be done with them.
+  std::vector<std::unique_ptr<Slab>> TakeIdleSlabs(bool at_once);
 
   // Around a fork. What is in the heap stays, but neither process sees the other's changes.
   void BeforeFork();
@@ -71,6 +72,7 @@ class HostHeap {
   std::string dir_;
   std::vector<Arena> arenas_;
   Usage usage_;
+  int64_t configured_bytes_ = 0;
   int64_t high_water_bytes_ = 0;
 };
 

@@ -428,8 +428,12 @@ void Pager::EndStep() {
     buffer->fleeting = false;
   }
   fleeting_home_bytes_ = 0;
+  TrimHeap(/*at_once=*/false);
+}
+
+void Pager::TrimHeap(bool at_once) {
   if (frozen()) return;
-  if (const auto idle = heap_.TakeIdleSlabs(); !idle.empty()) link_->Finish();
+  if (const auto idle = heap_.TakeIdleSlabs(at_once); !idle.empty()) link_->Finish();
 }
 
 void Pager::ReleaseResidents() {

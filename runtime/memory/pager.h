@@ -122,6 +122,8 @@ class Pager final : private Alarm {
   // --- Steps ---
 
   void EndStep();
+  // Gives the host back the slabs that have been empty for a step, or all that are.
+  void TrimHeap(bool at_once);
   // Gives back to PyTorch every buffer that is in a block alone and unguarded.
   void ReleaseResidents();
   std::vector<BufferPtr> All() const;

@@ -72,7 +72,7 @@ def dense(draw):
 def train(model, loss, optimizer, micro_batches=1, autocast=False, steps=STEPS):
     for _ in range(steps):
         for _ in range(micro_batches):
-            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            with torch.device("cuda"), torch.autocast("cuda", torch.bfloat16, enabled=autocast):
                 value = loss()
             value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -82,7 +82,8 @@ def train(model, loss, optimizer, micro_batches=1, autocast=False, steps=STEPS):
 
 def job(seed, steps=STEPS):
     draw = random.Random(seed)
-    model, loss = [language, images, dense][seed % 3](draw)
+    with torch.device("cuda"):
+        model, loss = [language, images, dense][seed % 3](draw)
     optimizer = torch.optim.AdamW(model.parameters(), fused=draw.random() < 0.5 or None)
     train(model, loss, optimizer, draw.choice([1, 1, 2]), draw.random() < 0.5, steps)
 
@@ -112,17 +113,21 @@ def capped(seed):
     share = random.Random(-seed).choice([20, 20, 10, 5, 2])
     # cuBLAS's workspaces and the allocator's pages do not shrink.
     cap_bytes = max(plain // share, 256 * MIB)
-    return {"seed": seed, "plain": plain} | limited(lambda: job(seed), cap_bytes, cap_bytes * 92 // 100)
+    return {"seed": seed, "plain": plain} | limited(
+        lambda: job(seed), cap_bytes, cap_bytes * 92 // 100
+    )
 
 
 def advised():
     cap(600 * MIB)
-    model = llama(6, 256, 8192)
+    model = llama(6, 256, 8192).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
 
     def make_step(rows, steps=1):
-        ids = torch.zeros(rows, 256, dtype=torch.long)
-        return lambda: train(model, lambda: model(ids, labels=ids, use_cache=False).loss, optimizer, steps=steps)
+        ids = torch.zeros(rows, 256, dtype=torch.long, device="cuda")
+        return lambda: train(
+            model, lambda: model(ids, labels=ids, use_cache=False).loss, optimizer, steps=steps
+        )
 
     advice = lowtide.advise(make_step, batches=(1, 2, 3))
     sizes = {"recommended": advice.best.batch, "largest": advice.largest_batch("both")}
@@ -134,6 +139,5 @@ def advised():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", lowtide.BudgetWarning)
-    torch.set_default_device("cuda")
     first, count = map(int, sys.argv[1:])
     print(json.dumps([*advised(), *map(capped, range(first, first + count))]))

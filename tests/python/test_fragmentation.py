@@ -25,3 +25,9 @@ def test_a_run_settles_just_under_what_the_allocator_can_hold():
 def test_a_run_that_asks_for_fixed_segments_keeps_them_and_still_settles():
     _, settings = train("expandable_segments:False")
     assert not settings["expandable_segments"]
+
+
+def test_random_jobs_far_over_their_caps_stay_inside_their_budgets():
+    runs = run_on_some_gpu("sweep.py", "0", "9")
+    assert [run for run in runs if not 0 < run["peak"] <= run["budget"]] == []
+    assert max(run.get("plain", 0) / run["budget"] for run in runs) > 20

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from device import DEVICE, ON_GPU
 from harness import assert_same, assert_within, execute
-from nets import STEPS, adamw, loss_of
+from nets import STEPS, adamw, batch, loss_of, net
 from raw import write_raw
 
 ROWS = 4100 if ON_GPU else 520  # The last piece is shorter.
@@ -166,6 +167,21 @@ def test_a_class_that_does_not_exist_is_pytorchs_error():
         return F.cross_entropy(logits, target)
 
     compare(classify(loss))
+
+
+def test_activations_give_way_on_a_host_that_a_large_op_needs(tmp_path):
+    model, path = net(depth=24), tmp_path / "plan.json"
+    profile = lowtide.profile(lambda: loss_of(model(batch())).backward())
+    lowtide.plan(profile, "40%", strategy="swap").save(path)
+    plan = json.loads(path.read_text())
+    path.write_text(json.dumps(plan | {"strategy": "best"}))
+    budget = lowtide.Budget(plan=path, host_limit=plan["host_bytes"] * 5 // 4)
+    with budget:
+        loss = loss_of(model(batch()))
+        torch.ones(plan["budget_bytes"] + 1, dtype=torch.uint8, device=DEVICE)
+        loss.backward()
+    assert budget._last_step.spilled_bytes > plan["budget_bytes"]
+    assert budget.peak_bytes <= plan["budget_bytes"]
 
 
 SIDE = 256 if ON_GPU else 16

@@ -101,8 +101,8 @@ TEST(HostHeapTest, HomesAreAlignedAndApartAndAllComesBack) {
   }
   EXPECT_EQ(heap.Take(64 * kMiB), nullptr);
   for (const auto& [home, bytes] : homes) heap.Give(home, bytes);
-  EXPECT_TRUE(heap.TakeIdleSlabs().empty());
-  EXPECT_FALSE(heap.TakeIdleSlabs().empty());
+  EXPECT_TRUE(heap.TakeIdleSlabs(/*at_once=*/false).empty());
+  EXPECT_FALSE(heap.TakeIdleSlabs(/*at_once=*/false).empty());
   EXPECT_EQ(heap.usage().reserved_bytes, 0);
 }
 
