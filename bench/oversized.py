@@ -22,12 +22,16 @@ class LanguageModel(nn.Module):
         lora_rank: int = 0,
         shape: tuple[int, int] = (4, 2048),
         liger: bool = True,
+        lora_dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
         self.shape = shape
         self.lm = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         if lora_rank:
             inject_adapter_in_model(LoraConfig(r=lora_rank, target_modules="all-linear"), self.lm)
+            for weight in self.lm.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(lora_dtype)
         self.loss = LigerFusedLinearCrossEntropyLoss() if liger else None
 
     def forward(self, tokens: Tensor, labels: Tensor) -> Any:
@@ -89,7 +93,8 @@ _QWEN_32B = transformers.Qwen2Config(**_sizes(64, 5120, 27648, 40, 152064))
 _QWEN_1_5B = transformers.Qwen2Config(
     **_sizes(28, 1536, 8960, 12, 151936) | {"num_key_value_heads": 2}, tie_word_embeddings=True
 )
-_long_qwen = partial(LanguageModel, _QWEN_1_5B, 16, liger=False)
+# With adapters in float32, as `get_peft_model` makes them.
+_long_qwen = partial(LanguageModel, _QWEN_1_5B, 16, liger=False, lora_dtype=torch.float32)
 
 JOBS = {
     "llama3b": Job(partial(LanguageModel, _LLAMA_3B)),

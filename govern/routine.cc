@@ -73,9 +73,8 @@ int64_t Routine::LimitBytes() const {
   if (plan_->peak_bytes <= BudgetBytes()) return plan_->peak_bytes;  // The ceiling is a guess.
   // What does not fit is served from the host. If that has no room either, evictions on demand must
   // not fight the plan that comes closest.
-  const bool spills =
-      plan_->host_bytes + plan_->peak_bytes - aim_bytes <= follower_.host().limit_bytes;
-  return spills ? aim_bytes : plan_->peak_bytes + (device().is_cpu() ? 0 : kGpuJitterBytes);
+  if (plan_->peak_bytes - aim_bytes <= follower_.host().limit_bytes) return aim_bytes;
+  return plan_->peak_bytes + (device().is_cpu() ? 0 : kGpuJitterBytes);
 }
 
 Regime Routine::RegimeFor(Guide* guide) {

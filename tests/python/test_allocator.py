@@ -13,10 +13,8 @@ pytestmark = pytest.mark.skipif(not ON_GPU, reason="a CPU's allocator has no cap
 
 
 def compiled():
-    """Without running statistics, as a region that has written anything is not tried again."""
     model = net(depth=24)
     for block in model:
-        block.norm = nn.Identity()
         block.compile(dynamic=False)
     return model.insert(0, nn.LayerNorm(WIDTH, device=DEVICE))
 
@@ -24,13 +22,13 @@ def compiled():
 @pytest.mark.parametrize("make", [net, compiled])
 def test_running_out_below_the_budget_changes_nothing(make):
     def scenario(run):
-        model = make()
-        if run.limited:
+        model = run.limit(make(), partition=False)
+        if run.limited:  # Only now, so that the limit knows nothing of it.
             torch.cuda.empty_cache()
             cap = torch.cuda.memory_reserved() + plain.half
             run.cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
             torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
-        train(run, run.limit(model, partition=False), steps=8)
+        train(run, model, steps=8)
 
     plain = execute(scenario)
     failures = torch.cuda.memory_stats()["num_ooms"]

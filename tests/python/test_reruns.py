@@ -116,7 +116,7 @@ def test_a_thread_that_draws_during_backward_gets_its_own_numbers(run):
         run.end_step(model, drawn=drawn[:50])
 
 
-@same_as_plain
+@same_as_plain(spills=ON_GPU)  # cuDNN's workspace is larger than the budget.
 def test_recurrent_layers_with_dropout_between_reruns(run):
     model = net(depth=6)
     model[2].rnn = nn.LSTM(2 * WIDTH, 2 * WIDTH, 2, dropout=0.3, device=DEVICE)
