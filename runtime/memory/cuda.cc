@@ -25,11 +25,8 @@
 #include "runtime/memory/backend.h"
 #include "runtime/memory/cuda_forwarder.h"
 
-// From ATen/cuda/CUDAContextLight.h, which needs the headers of three more libraries.
-struct cublasContext;
-namespace at::cuda {
-cublasContext* getCurrentCUDABlasHandle();
-}  // namespace at::cuda
+// Of PyTorch's stable interface. Its header declares it only for a build of PyTorch with CUDA.
+extern "C" int32_t torch_get_current_cuda_blas_handle(void** handle);
 
 namespace lowtide::core {
 namespace {
@@ -336,7 +333,8 @@ class CudaBackend final : public Backend {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(index_);
     if (std::exchange(prepared, stream) == stream) return;
     const c10::cuda::CUDAGuard guard(index_);
-    at::cuda::getCurrentCUDABlasHandle();
+    void* handle = nullptr;
+    torch_get_current_cuda_blas_handle(&handle);  // If this fails, so will the matmul.
   }
 
   // Inductor clears the cache before each try, by filling a buffer of its size.
