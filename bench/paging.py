@@ -137,9 +137,18 @@ def main() -> None:
         parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
     context = start_method("cuda")
 
+    def start_process() -> ProcessPoolExecutor:
+        process = ProcessPoolExecutor(1, context)
+        process.submit(int)
+        return process
+
+    processes = [start_process(), start_process()]  # They import while their turn is yet to come.
+
     def apart(work: Any, *arguments: Any) -> Any:
-        with ProcessPoolExecutor(1, context) as process:
-            return process.submit(work, *arguments).result()
+        with processes.pop(0) as process:
+            result = process.submit(work, *arguments)
+        processes.append(start_process())
+        return result.result()
 
     def compare(name: str) -> Result:
         sums = [apart(checksums, name, way, args) for way in ("plain", "lowtide")]
