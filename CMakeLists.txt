@@ -5,6 +5,7 @@ option(LOWTIDE_TORCH "Build the parts that need LibTorch" ON)
 option(LOWTIDE_PYTHON "Build the Python package, if Python's headers are there" ON)
 option(LOWTIDE_TESTS "Build the C++ tests" OFF)
 option(LOWTIDE_WERROR "Treat warnings as errors" OFF)
+option(LOWTIDE_UNITY "Compile each part that needs LibTorch, and each test, as one file" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -73,6 +74,10 @@ include(cost/embed.cmake)
 # Training spends its time in this file's loops, which these flags let the compiler vectorize.
 set_source_files_properties(cost/network.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
+
+# Each file would otherwise instantiate the same templates of LibTorch's or GoogleTest's.
+set(CMAKE_UNITY_BUILD ${LOWTIDE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 if(LOWTIDE_TORCH)
   find_package(CLI11 REQUIRED)

@@ -33,7 +33,7 @@ struct CostFlags {
 };
 
 // What an action has to say, in both forms.
-struct Outcome {
+struct Findings {
   JsonObject json;
   std::string text;
 };
@@ -68,12 +68,12 @@ void AddErrors(const std::string& title, const cost::Errors& errors, JsonObject&
   text += Section("Mean absolute percentage error " + title, table);
 }
 
-absl::Status Save(const cost::Fitted& fitted, const CostFlags& flags, Outcome& outcome) {
+absl::Status Save(const cost::Fitted& fitted, const CostFlags& flags, Findings& outcome) {
   AddErrors("on shapes that were left out", fitted.errors, outcome.json, outcome.text);
   return cost::SaveModel(fitted.model, flags.output);
 }
 
-absl::Status Tune(const cost::DataSet& data, const CostFlags& flags, Outcome& outcome) {
+absl::Status Tune(const cost::DataSet& data, const CostFlags& flags, Findings& outcome) {
   if (!flags.search) {
     LOWTIDE_ASSIGN_OR_RETURN(const cost::Model model, cost::LoadModel(flags.model));
     return Save(cost::AdaptAndTest(model, data), flags, outcome);
@@ -86,7 +86,7 @@ absl::Status Tune(const cost::DataSet& data, const CostFlags& flags, Outcome& ou
   return Save(best, flags, outcome);
 }
 
-absl::Status Test(const cost::DataSet& data, const CostFlags& flags, Outcome& outcome) {
+absl::Status Test(const cost::DataSet& data, const CostFlags& flags, Findings& outcome) {
   if (flags.leave_out == "devices") {
     LOWTIDE_ASSIGN_OR_RETURN(const cost::UnseenDevices errors,
                              cost::LeaveDevicesOut(data, flags.settings, flags.adapt_samples));
@@ -149,7 +149,7 @@ absl::Status RunCost(CostFlags flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const cost::Cards cards, cost::Cards::Load(flags.cards));
   LOWTIDE_ASSIGN_OR_RETURN(const auto rows, cost::Collect(flags.files, cards));
 
-  Outcome outcome;
+  Findings outcome;
   outcome.json.Set("rows", static_cast<int64_t>(rows.size()));
   outcome.text = absl::StrCat("Read ", FormatCount(std::ssize(rows), "row"), ".\n");
   if (flags.action == "collect") {

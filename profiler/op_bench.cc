@@ -36,7 +36,7 @@ double Now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-double Sample(c10::Device device, const std::function<void()>& work, int repeats) {
+double TimeRepeats(c10::Device device, const std::function<void()>& work, int repeats) {
   // The host queues the work meanwhile, so that a GPU does not wait for it between repeats.
   Backend::For(device).Spin(kLaunchSeconds * (repeats + 10));
   const Stamp start(device);
@@ -141,14 +141,14 @@ double Measure(c10::Device device, const Call& call) {
 
 double TimeAlone(c10::Device device, const std::function<void()>& work) {
   work();
-  std::vector<double> samples = {Sample(device, work, 1)};
+  std::vector<double> samples = {TimeRepeats(device, work, 1)};
   const int repeats = static_cast<int>(
       std::clamp<double>(kSampleSeconds / std::max(samples[0], 1e-9), 1, kMaxRepeats));
   if (repeats > 1) samples.clear();
   const double start = Now();
   while (samples.size() < kMinSamples ||
          (samples.size() < kMaxSamples && Now() - start < kEnoughSeconds)) {
-    samples.push_back(Sample(device, work, repeats));
+    samples.push_back(TimeRepeats(device, work, repeats));
   }
   std::ranges::sort(samples);
   return samples[samples.size() / 2];

@@ -25,7 +25,7 @@ namespace py = pybind11;
 using namespace py::literals;  // NOLINT(google-build-using-namespace)
 using Path = std::filesystem::path;
 
-void BindResults(py::module_& module) {
+void BindEstimates(py::module_& module) {
   py::class_<Estimate>(module, "Estimate", "One method at one batch size.")
       .def_readonly("batch", &Estimate::batch)
       .def_readonly("accumulation_steps", &Estimate::accumulation_steps)
@@ -123,7 +123,7 @@ Advisor Advise(const py::function& measure, const std::string& batches, const st
 }  // namespace
 
 void BindAdvice(py::module_& module) {
-  BindResults(module);
+  BindEstimates(module);
   BindMeter(module);
   module.def("advise", &Advise);
   module.def("probe", [](const py::function& step, const py::object& object,

@@ -10,7 +10,7 @@
 namespace lowtide::core {
 namespace {
 
-constexpr int64_t kAlignment = 512;
+constexpr int64_t kHomeAlignment = 512;
 // A new slab is this share of those before it, which bounds both their number and the waste.
 constexpr int64_t kGrowthDivisor = 16;
 constexpr int64_t kLeastSlabBytes = 256 * kKiB;
@@ -47,7 +47,7 @@ void HostHeap::Configure(std::optional<int64_t> limit_bytes, const std::string& 
 }
 
 void* HostHeap::Take(int64_t bytes) {
-  bytes = RoundUp(bytes, kAlignment);
+  bytes = RoundUp(bytes, kHomeAlignment);
   const std::scoped_lock lock(mutex_);
   if (usage_.used_bytes + bytes > usage_.limit_bytes) return nullptr;
   // The first slab that has room, so that the last ones drain when less is needed.
@@ -91,7 +91,7 @@ absl::Status HostHeap::Grow(int64_t bytes) {
 }
 
 void HostHeap::Give(void* home, int64_t bytes) {
-  int64_t length = RoundUp(bytes, kAlignment);
+  int64_t length = RoundUp(bytes, kHomeAlignment);
   const std::scoped_lock lock(mutex_);
   Arena& arena = arenas_[ArenaOf(home) - arenas_.data()];
   arena.used_bytes -= length;

@@ -17,7 +17,7 @@
 namespace lowtide::core {
 namespace {
 
-constexpr int64_t kPieces = 32;
+constexpr int64_t kRowPieces = 32;
 constexpr int64_t kMostPieceBytes = 512 * kMiB;
 // Some kernels add in another order where a row begins off a boundary of 16 bytes.
 constexpr int64_t kAlignedRows = 16;
@@ -57,7 +57,7 @@ bool SameBits(const at::Tensor& a, const at::Tensor& b) {
 }  // namespace
 
 int64_t RowsPerPiece(int64_t rows, int64_t bytes) {
-  const int64_t pieces = std::max(kPieces, bytes / kMostPieceBytes);
+  const int64_t pieces = std::max(kRowPieces, bytes / kMostPieceBytes);
   return std::max<int64_t>(rows / pieces / kAlignedRows, 1) * kAlignedRows;
 }
 

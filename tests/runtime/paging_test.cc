@@ -11,8 +11,8 @@
 namespace lowtide::core {
 namespace {
 
-constexpr uint32_t kSeeds = 24;
-constexpr int kSteps = 6;
+constexpr uint32_t kPagedSeeds = 24;
+constexpr int kPagedSteps = 6;
 constexpr auto kHeavy = RandomModel::Bulk::kWeights;
 
 struct Outcome {
@@ -24,7 +24,7 @@ struct Outcome {
 
 std::vector<std::string> PlainState(uint32_t seed) {
   RandomModel model(seed, 0, TestDevice(), kHeavy);
-  for (int step = 0; step < kSteps; ++step) model.Step();
+  for (int step = 0; step < kPagedSteps; ++step) model.Step();
   return model.State();
 }
 
@@ -42,7 +42,7 @@ Outcome Train(uint32_t seed, double share_of_weights) {
   EXPECT_EQ(limit->Impose(), absl::OkStatus());
   Backend::For(TestDevice()).ResetPeak();
   RandomModel model(seed, 0, TestDevice(), kHeavy);
-  for (int step = 0; step < kSteps; ++step) model.Step(step % 3 == 1 ? CheckPager : nullptr);
+  for (int step = 0; step < kPagedSteps; ++step) model.Step(step % 3 == 1 ? CheckPager : nullptr);
   Outcome outcome{.state = model.State(),
                   .over_bytes = Backend::For(TestDevice()).PeakBytes() - budget_bytes,
                   .last_step = limit->last_step(),
@@ -54,7 +54,7 @@ Outcome Train(uint32_t seed, double share_of_weights) {
 
 TEST(PagingTest, RandomProgramsUnderRandomBudgetsChangeNothing) {
   uint32_t planned = 0;
-  for (uint32_t seed = 0; seed < kSeeds; ++seed) {
+  for (uint32_t seed = 0; seed < kPagedSeeds; ++seed) {
     SCOPED_TRACE(seed);
     const std::vector<std::string> expected = PlainState(seed);
     const Outcome outcome = Train(seed, 0.1 + 0.03 * (seed % 8) * (seed % 8));
@@ -63,7 +63,7 @@ TEST(PagingTest, RandomProgramsUnderRandomBudgetsChangeNothing) {
     EXPECT_GT(outcome.last_step.fetched_bytes, 0);
     planned += outcome.paged_by_plan ? 1 : 0;
   }
-  EXPECT_EQ(planned, kSeeds);
+  EXPECT_EQ(planned, kPagedSeeds);
 }
 
 TEST(PagingTest, ACopyThatIsNotWaitedForShows) {
