@@ -168,6 +168,12 @@ int Main(const std::vector<std::string>& arguments, const ModelOpener& open_pyth
   Context context = {.open_python_model = open_python_model,
                      .hold_signals = [&hold](const char* notice) { hold.emplace(notice); }};
   std::vector<std::pair<const CLI::App*, Work>> works;
+  app.add_subcommand("run", "Run a Python training script, unchanged, inside a budget");
+  if (!arguments.empty() &&
+      arguments[0] == "run") {  // The Python package's command takes it first.
+    return Finish(absl::InvalidArgumentError(
+        "`run` needs the Python package. Install it, and use `python -m lowtide run`."));
+  }
   for (const Command& command : kCommands) {
     CLI::App* parser = app.add_subcommand(command.name, command.summary);
     ParserFlags flags(*parser);

@@ -326,7 +326,7 @@ int64_t Limit::peak_bytes() const {
 StepStats Limit::last_step() {
   const std::scoped_lock lock(Governor::Get().lock());
   Governor::Get().CatchUp(/*only_if_strict=*/false);
-  return last_ ? last_->last_step() : StepStats();
+  return last_ ? last_->last_training_step() : StepStats();
 }
 
 std::shared_ptr<const Profile> Limit::profile() {

@@ -149,7 +149,7 @@ absl::Status Routine::EndStep() {
   if (recorder_) follower_.Resume(std::nullopt, recorder_.get());
   last_step_ = follower_.EndStep();
   in_step_ = false;
-  has_trained_ |= last_step_.passes > 0;
+  if (last_step_.passes > 0) trained_ = last_step_;
   std::unique_ptr<Recorder> recorder = std::move(recorder_);
   const std::unique_ptr<PhaseTimer> timer = std::move(timer_);
   const absl::Cleanup forget = [&] { shared_before_ = std::exchange(shared_, {}); };

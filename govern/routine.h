@@ -40,8 +40,10 @@ class Routine {
   absl::Status EndStep();
 
   bool measuring() const { return recorder_ != nullptr; }
-  bool has_trained() const { return has_trained_; }
+  bool has_trained() const { return trained_.has_value(); }
   const StepStats& last_step() const { return last_step_; }
+  // Reading the loss may begin a step that never gets further.
+  const StepStats& last_training_step() const { return trained_ ? *trained_ : last_step_; }
   std::shared_ptr<const Profile> profile() const { return profile_; }
   std::shared_ptr<const Plan> plan();
 
@@ -94,7 +96,7 @@ class Routine {
   int64_t next_remeasure_step_ = 0;
 
   StepStats last_step_;
-  bool has_trained_ = false;
+  std::optional<StepStats> trained_;  // The last step that had a backward pass.
   bool warned_ = false;
   bool warned_of_planner_ = false;
 };

@@ -74,6 +74,7 @@ void BindClasses(py::module_& module) {
       .def_readonly("skimmed_ops", &StepStats::skimmed_ops)
       .def_readonly("split_ops", &StepStats::split_ops)
       .def_readonly("split_loss", &StepStats::split_loss)
+      .def_readonly("slowest_op", &StepStats::slowest_op)
       .def_readonly("passes", &StepStats::passes);
 
   py::class_<Options>(module, "Options")

@@ -9,11 +9,15 @@
 #include <filesystem>
 #include <tuple>
 #include <utility>
+#include <variant>
 
+#include "absl/strings/str_cat.h"
 #include "api/access.h"
 #include "api/steps.h"
 #include "cli/cli.h"
+#include "cli/command.h"
 #include "graph/names.h"
+#include "graph/units.h"
 #include "models/model.h"
 #include "python/advice.h"
 #include "python/launch.h"
@@ -148,6 +152,22 @@ int RunCommand(const std::vector<std::string>& arguments, const py::function& op
   });
 }
 
+using PlanOrPath = std::optional<std::variant<Path, lowtide::Plan>>;
+
+std::optional<lowtide::Plan> Open(const PlanOrPath& plan) {
+  if (!plan) return std::nullopt;
+  const Path* path = std::get_if<Path>(&*plan);
+  return path != nullptr ? lowtide::Plan::Load(*path) : std::get<lowtide::Plan>(*plan);
+}
+
+// So that a mistake is told before the script starts, and not hours into it.
+void CheckRun(const std::string& budget, const std::string& host_limit, const std::string& swap_dir,
+              const std::string& report) {
+  OrThrow(ParseHostLimitFlag(host_limit));
+  ParseOptions({.budget = budget, .swap_dir = swap_dir}, std::nullopt);
+  if (!report.empty()) OrThrow(CheckReportPath(report));
+}
+
 void BindResults(py::module_& module) {
   py::class_<lowtide::Plan>(module, "Plan", "What to swap and what to recompute, and when.")
       .def_static(
@@ -156,7 +176,20 @@ void BindResults(py::module_& module) {
           "save", [](const lowtide::Plan& plan, const Path& path) { plan.Save(path); }, "path"_a)
       .def_property_readonly("budget_bytes", &lowtide::Plan::budget_bytes)
       .def_property_readonly("peak_bytes", &lowtide::Plan::peak_bytes)
-      .def_property_readonly("step_seconds", &lowtide::Plan::step_seconds);
+      .def_property_readonly("step_seconds", &lowtide::Plan::step_seconds)
+      .def_property_readonly(
+          "unplanned_peak_bytes",
+          [](const lowtide::Plan& plan) { return Access::Data(plan)->unplanned_peak_bytes; })
+      .def_property_readonly(
+          "unplanned_step_seconds",
+          [](const lowtide::Plan& plan) { return Access::Data(plan)->unplanned_step_seconds; })
+      .def("__repr__", [](const lowtide::Plan& self) {
+        const Plan& plan = *Access::Data(self);
+        return absl::StrCat("<Plan for ", FormatBytes(plan.budget_bytes), ": ",
+                            FormatBytes(plan.peak_bytes), " and ", FormatSeconds(plan.step_seconds),
+                            " a step, from ", FormatBytes(plan.unplanned_peak_bytes), " and ",
+                            FormatSeconds(plan.unplanned_step_seconds), ">");
+      });
 
   using lowtide::Profile;
   py::class_<Profile>(module, "Profile", "One measured step.")
@@ -166,14 +199,17 @@ void BindResults(py::module_& module) {
           "save", [](const Profile& profile, const Path& path) { profile.Save(path); }, "path"_a)
       .def_property_readonly("peak_bytes", &Profile::peak_bytes)
       .def_property_readonly("step_seconds", &Profile::step_seconds)
-      .def("text", &Profile::Text, "plan"_a = py::none())
+      .def(
+          "text",
+          [](const Profile& profile, const PlanOrPath& plan) { return profile.Text(Open(plan)); },
+          "plan"_a = py::none())
       .def_property_readonly("gradient_order", &Profile::gradient_order)
       .def_property_readonly("op_cache_hit_rate", &Profile::op_cache_hit_rate)
       .def("diff", &Profile::Diff, "after"_a)
       .def(
           "report",
-          [](const Profile& profile, const Path& path, const std::optional<lowtide::Plan>& plan) {
-            profile.Report(path, plan);
+          [](const Profile& profile, const Path& path, const PlanOrPath& plan) {
+            profile.Report(path, Open(plan));
           },
           "path"_a, "plan"_a = py::none(), WithoutGil())
       .def("__str__", [](const Profile& profile) { return profile.Text(); })
@@ -193,6 +229,10 @@ void BindResults(py::module_& module) {
   py::class_<Advice>(module, "BucketAdvice", "How to merge gradients into all-reduce messages.")
       .def_readonly("bucket_cap_mb", &Advice::bucket_cap_mb)
       .def("__str__", [](const Advice& advice) { return advice.text; })
+      .def("__repr__",
+           [](const Advice& advice) {
+             return absl::StrCat("<BucketAdvice: bucket_cap_mb=", advice.bucket_cap_mb, ">");
+           })
       .def(py::pickle(
           [](const Advice& advice) { return std::pair(advice.bucket_cap_mb, advice.text); },
           [](const std::pair<int64_t, std::string>& state) {
@@ -236,5 +276,8 @@ PYBIND11_MODULE(_core, module) {
   lowtide::core::BindAdvice(module);
   lowtide::core::BindRegions(module);
   lowtide::core::BindLaunch(module);
+  module.def("check_run", &lowtide::core::CheckRun);
+  module.def("format_bytes", &lowtide::core::FormatBytes);
+  module.def("format_seconds", &lowtide::core::FormatSeconds);
   module.def("run_command", &lowtide::core::RunCommand);
 }

@@ -17,6 +17,9 @@ namespace lowtide::core {
 // Told how far the page has come in planning for other budgets, which is most of its time.
 using ReportProgress = std::function<void(int64_t done, int64_t total)>;
 
+// Fails if WriteReport could not write to `path`.
+absl::Status CheckReportPath(const std::string& path);
+
 // Writes the page (.html), a Chrome trace for Perfetto (.json) or the table of ops (.csv), as the
 // extension of `path` says. `plan` may be null. A plan made from another profile is refused.
 absl::Status WriteReport(const Profile& profile, const Plan* plan, const std::string& path,

@@ -10,6 +10,8 @@ venv=${LOWTIDE_VENV:-$PWD/.venv$suffix}
 export LOWTIDE_BUILD=${LOWTIDE_BUILD:-$PWD/build$suffix}
 export PATH=$LOWTIDE_BUILD:$venv/bin:$PATH
 export PYTHONPATH=$LOWTIDE_BUILD/python${PYTHONPATH:+:$PYTHONPATH}
+# uv installs no bytecode, and without that each import of torch takes five seconds longer.
+unset PYTHONDONTWRITEBYTECODE
 
 # One compiler for each core, as far as memory allows: LibTorch's headers take up to 2 GiB in each.
 jobs=$(awk -v cores="$(env -u OMP_NUM_THREADS nproc)" \

@@ -1,4 +1,4 @@
-"""The `lowtide` command, with the models that need Python."""
+"""The `lowtide` command, with `run` and the models that need Python."""
 
 import contextlib
 import signal
@@ -6,9 +6,12 @@ import sys
 
 from . import _core
 from ._models import PythonModel
+from ._run import run
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["run"]:
+        run(sys.argv[2:])
     # Python would act on Ctrl-C only when it next runs, which may be never.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -3,7 +3,6 @@
 import numbers
 import os
 import pathlib
-import warnings
 
 import torch
 from torch import nn
@@ -12,6 +11,8 @@ from . import _core
 from ._hooks import install_hooks
 from ._inductor import untraced
 from ._subject import Subject
+from ._summary import headline, summary
+from ._warnings import warn
 
 Size = str | int | float
 Path = str | os.PathLike[str]
@@ -38,7 +39,7 @@ def path_text(path: Path | None) -> str:
 
 @untraced
 def _warn(message: str) -> None:
-    warnings.warn(message, BudgetWarning, stacklevel=2)
+    warn(message, BudgetWarning)
 
 
 def repr_html(limited: _core.Limited) -> str | None:
@@ -90,4 +91,6 @@ class Budget(_core.Budget):
     ) -> None:
         super().__init__(create(None, budget, plan, host_limit, swap_dir, strict, partition))
 
+    __repr__ = headline
+    __str__ = summary
     _repr_html_ = repr_html

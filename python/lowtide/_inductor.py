@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import pkgutil
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ import torch
 from torch import fx
 
 from . import _core
+from ._warnings import warn
 
 Compiled = Callable[..., Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,11 +65,10 @@ class CompileWarning(UserWarning):
 
 def warn_of_fault(doing: str, error: Exception) -> None:
     """A partition is only advice, so a failure to choose one must not stop the training."""
-    warnings.warn(
+    warn(
         f"Lowtide could not {doing}, so the region keeps the partition that it has, and the step "
         f"may be slower or larger than it need be. {type(error).__name__}: {error}",
         CompileWarning,
-        stacklevel=3,
     )
 
 
@@ -293,24 +292,22 @@ def _lacking() -> str | None:
 
 
 def _warn_of_version(name: str) -> None:
-    warnings.warn(
+    warn(
         f"torch {torch.__version__} has no {name}, so Lowtide cannot plan inside torch.compile's "
         "regions. It can only swap what they save, and a whole-model graph may pass the budget. "
         "Update Lowtide, or use a torch that docs/install.md lists.",
         CompileWarning,
-        stacklevel=2,
     )
 
 
 def _without_cuda_graphs(wrapper: Any) -> Any:
     if not wrapper.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs):
         return wrapper
-    warnings.warn(
+    warn(
         "CUDA graphs keep their memory in a pool of their own, from which nothing can be evicted, "
         "so Lowtide compiles without them. Use torch.compile's default mode, or "
         '"max-autotune-no-cudagraphs".',
         CompileWarning,
-        stacklevel=2,
     )
     wrapper = copy.copy(wrapper)
     wrapper.config = {**wrapper.config, "triton.cudagraphs": False}

@@ -8,13 +8,14 @@ from torch import nn
 
 from . import _core
 from ._budget import Path, Size, create, repr_html
+from ._summary import headline, summary
 
 # Those in force, by the id of their model. One may have none.
 _limits: dict[int | None, "Limit"] = {}
 
 
 class Limit(_core.Limit):
-    """What `limit` returns."""
+    """What `limit` returns. Print it for the peak, what was evicted, and what that costs."""
 
     def __init__(self, options: _core.Options, model: nn.Module | None) -> None:
         super().__init__(options)
@@ -41,6 +42,8 @@ class Limit(_core.Limit):
             del _limits[self._key]
         self._remove(recall)
 
+    __repr__ = headline
+    __str__ = summary
     _repr_html_ = repr_html
 
 

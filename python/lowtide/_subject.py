@@ -1,6 +1,5 @@
 """What the C++ library is told about the model and the optimizer."""
 
-import warnings
 import weakref
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from . import _core
 from ._inductor import untraced
 from ._partitioner import Partitioner
 from ._regions import Region
+from ._warnings import warn
 
 NamedTensor = tuple[str, str, torch.Tensor]
 
@@ -71,13 +71,12 @@ class Subject:
         self.roots()
         if self.locator.saw_checkpoint and not self._noted_checkpoint:
             self._noted_checkpoint = True
-            warnings.warn(
+            warn(
                 "The model checkpoints its blocks, so it reruns each whole, and Lowtide can only "
                 "swap their inputs. A plan is usually faster without that. Turn it off: "
                 "model.gradient_checkpointing_disable() in transformers, "
                 "use_gradient_checkpointing=False in PEFT, or remove the checkpoint() calls.",
                 CheckpointWarning,
-                stacklevel=2,
             )
 
 

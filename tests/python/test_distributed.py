@@ -17,17 +17,17 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def torchrun(count):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *address]
+
+
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # With one rank, FSDP2 fills its weights in another way.
 RUNS = [("ddp", 1), ("fsdp", 1)] if ON_GPU else [("ddp", 2), ("fsdp", 2), ("fsdp", 1)]
 
 
 @pytest.mark.parametrize(("engine", "count"), RUNS)
 def test_every_rank_matches_plain_pytorch_and_no_collective_is_rerun(engine, count):
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    ranks = [f"--nproc-per-node={count}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run(
-        [*torchrun, *ranks, *address, Path(__file__).with_name("ranks.py"), engine],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
-        check=True,
-    )
+    script = Path(__file__).with_name("ranks.py")
+    subprocess.run([*torchrun(count), script, engine], env=os.environ | ON_LOOPBACK, check=True)

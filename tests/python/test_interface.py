@@ -199,3 +199,17 @@ def test_a_profile_gives_a_plan_that_a_budget_follows(tmp_path):
 
     with pytest.raises(lowtide.BudgetError, match="KiB"):
         lowtide.plan(profile, "1KiB")
+
+
+def test_limits_and_plans_print_their_figures(tmp_path):
+    model = net()
+    tide = lowtide.limit(model, "50%")
+    assert repr(tide) == "<Limit, with no step measured yet>"
+    for _ in range(3):
+        loss_of(model(batch())).backward()
+    assert re.fullmatch(r"<Limit of [\d.]+ \wiB, peak [\d.]+ \wiB>", repr(tide))
+    assert re.search(r"adds \d+% to a step's time. With [\d.]+ \wiB it would add \d+%", str(tide))
+    assert repr(tide.plan).startswith("<Plan for ")
+    tide.plan.save(tmp_path / "plan.json")
+    assert tide.profile.text(tmp_path / "plan.json") == tide.profile.text(tide.plan)
+    tide.remove()
