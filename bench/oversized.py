@@ -84,7 +84,7 @@ class Job:
     # Its plain step needs checkpointing even with the whole of an H200.
     checkpoints: bool = False
     cap_gib: int = 24
-    fits_h200: bool = True  # If not, it has no plain step.
+    other_ways: tuple[str, ...] = ("plain", "exact")  # Those that can run it, besides Lowtide.
 
 
 _LLAMA_3B = transformers.LlamaConfig(**_sizes(28, 3072, 8192, 24, 128256), tie_word_embeddings=True)
@@ -97,11 +97,16 @@ _QWEN_1_5B = transformers.Qwen2Config(
 _long_qwen = partial(LanguageModel, _QWEN_1_5B, 16, liger=False, lora_dtype=torch.float32)
 
 JOBS = {
-    "llama3b": Job(partial(LanguageModel, _LLAMA_3B)),
+    "llama3b": Job(partial(LanguageModel, _LLAMA_3B), other_ways=("plain", "exact", "torchao")),
     "llama8b": Job(partial(LanguageModel, _LLAMA_8B)),
     "qwen32b": Job(partial(LanguageModel, _QWEN_32B, 16), micro_batches=1, checkpoints=True),
     "vit3b": Job(ImageModel),
     "llama8b-stock": Job(partial(LanguageModel, _LLAMA_8B, liger=False), checkpoints=True),
-    "qwen-16k": Job(partial(_long_qwen, shape=(1, 16384)), micro_batches=1, cap_gib=16),
-    "qwen-64k": Job(partial(_long_qwen, shape=(1, 65536)), micro_batches=1, fits_h200=False),
+    "qwen-16k": Job(
+        partial(_long_qwen, shape=(1, 16384)),
+        micro_batches=1,
+        cap_gib=16,
+        other_ways=("plain", "exact", "liger"),
+    ),
+    "qwen-64k": Job(partial(_long_qwen, shape=(1, 65536)), micro_batches=1, other_ways=()),
 }

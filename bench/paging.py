@@ -8,6 +8,7 @@ A step is the job's micro-batches, clipping and fused AdamW. Each way runs in a 
     plain      with the whole card
     lowtide    capped, with `lowtide.limit` before the model is made, and no checkpointing
     torchao    capped, with its CPUOffloadOptimizer and checkpointing; it cannot clip
+    liger      capped, with Liger's loss and checkpointing
     exact      plain and lowtide with deterministic kernels, which must end with the same bits
 """
 
@@ -25,15 +26,16 @@ from typing import Any
 from turns import start_method  # isort: skip  (First, so that no import starts CUDA.)
 
 import torch
+from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 from torch import Tensor
 
 import lowtide
 from measure import GIB, Result, Results
 from oversized import JOBS, Job
 
-WAYS = ["plain", "lowtide", "torchao", "exact"]
+WAYS = ["plain", "lowtide", "torchao", "liger", "exact"]
 FIRST_STEPS = 3
-SETTLING_STEPS = {"plain": 1, "torchao": 1, "lowtide": 5}
+SETTLING_STEPS = {"plain": 1, "torchao": 1, "liger": 2, "lowtide": 5}
 TIMED_STEPS = 3
 EXACT_STEPS = 5
 
@@ -49,7 +51,9 @@ class Training:
         with torch.device("cuda"):
             self.model = job.build()
             self.batches = [self.model.batch() for _ in range(job.micro_batches)]
-        if way == "torchao" or (way == "plain" and job.checkpoints):
+        if way == "liger":
+            self.model.loss = LigerFusedLinearCrossEntropyLoss()
+        if way in ("torchao", "liger") or (way == "plain" and job.checkpoints):
             self.model.checkpoint()
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.clips = way != "torchao"
@@ -158,9 +162,7 @@ def main() -> None:
     for name in args.jobs:
         plain_seconds = math.nan
         for way in args.ways:
-            if way == "torchao" and name != "llama3b":  # The others' weights do not fit it.
-                continue
-            if way != "lowtide" and not JOBS[name].fits_h200:
+            if way not in ("lowtide", *JOBS[name].other_ways):
                 continue
             try:
                 row = compare(name) if way == "exact" else apart(measure, name, way, args)
