@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(lowtide VERSION 0.1.0 LANGUAGES CXX)
+project(lowtide VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOWTIDE_TORCH "Build the parts that need LibTorch" ON)
 option(LOWTIDE_PYTHON "Build the Python package, if Python's headers are there" ON)
@@ -11,6 +11,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_C_FLAGS_RELEASE ${CMAKE_CXX_FLAGS_RELEASE})
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -25,17 +26,13 @@ if(LOWTIDE_MOLD)
   add_link_options(-fuse-ld=mold)
 endif()
 
-find_package(absl REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(ZLIB REQUIRED)
+include(cmake/Libraries.cmake)
 
 add_library(lowtide_common INTERFACE)
 target_include_directories(lowtide_common INTERFACE . include)
 target_compile_options(lowtide_common INTERFACE
   -Wall -Wextra -fno-semantic-interposition $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
-target_link_libraries(lowtide_common INTERFACE
-  absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::status
-  absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json)
+target_link_libraries(lowtide_common INTERFACE lowtide_libraries)
 
 # Headers are most of what the compiler reads, so two sets are precompiled: graph's for the code
 # without LibTorch, and runtime's for the code with it. Abseil's containers and statuses stay
@@ -65,7 +62,7 @@ endfunction()
 lowtide_part(graph)
 lowtide_part(planner lowtide_graph)
 lowtide_part(partition lowtide_planner)
-lowtide_part(cost lowtide_planner ZLIB::ZLIB)
+lowtide_part(cost lowtide_planner)
 lowtide_part(advice lowtide_cost)
 lowtide_part(report lowtide_advice)
 lowtide_precompile("${plain_headers}" graph planner partition cost advice report)
@@ -80,7 +77,6 @@ set(CMAKE_UNITY_BUILD ${LOWTIDE_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 if(LOWTIDE_TORCH)
-  find_package(CLI11 REQUIRED)
   if(NOT TORCH_ROOT)
     find_package(Python REQUIRED COMPONENTS Interpreter)
     execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/find_torch.py
@@ -94,7 +90,7 @@ if(LOWTIDE_TORCH)
   lowtide_part(govern lowtide_profiler)
   lowtide_part(models lowtide_profiler)
   lowtide_part(api lowtide_govern lowtide_report)
-  lowtide_part(cli lowtide_models lowtide_govern lowtide_report CLI11::CLI11)
+  lowtide_part(cli lowtide_models lowtide_govern lowtide_report)
   lowtide_precompile("${torch_headers}" runtime profiler govern models api cli)
   target_compile_definitions(lowtide_cli PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
 
@@ -104,8 +100,7 @@ if(LOWTIDE_TORCH)
   add_library(lowtide::lowtide ALIAS lowtide)
   target_include_directories(lowtide INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_features(lowtide INTERFACE cxx_std_20)
-  target_link_libraries(lowtide PUBLIC lowtide::torch
-                        PRIVATE lowtide_common lowtide::cuda ZLIB::ZLIB)
+  target_link_libraries(lowtide PUBLIC lowtide::torch PRIVATE lowtide_common lowtide::cuda)
 
   add_executable(lowtide_command cli/main.cc)
   set_target_properties(lowtide_command PROPERTIES OUTPUT_NAME lowtide)

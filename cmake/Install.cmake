@@ -13,14 +13,12 @@ if(SKBUILD)
     INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib;${cudart_dir}")
   set_target_properties(lowtide_python PROPERTIES
     INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
-  install(TARGETS lowtide_python RUNTIME_DEPENDENCY_SET needed DESTINATION lowtide)
+  install(TARGETS lowtide_python DESTINATION lowtide)
   install(FILES ${PROJECT_BINARY_DIR}/python/lowtide/_build.py DESTINATION lowtide)
-  # Debian's static Abseil is not position-independent, so its shared libraries come along.
-  install(RUNTIME_DEPENDENCY_SET needed DESTINATION lowtide/lib
-          PRE_INCLUDE_REGEXES "^libabsl_" PRE_EXCLUDE_REGEXES ".")
-  foreach(bundled libabsl-dev libjs-dygraphs libcli11-dev nlohmann-json3-dev)
-    install(FILES /usr/share/doc/${bundled}/copyright DESTINATION lowtide/licenses
-            RENAME ${bundled}.txt OPTIONAL)
+  # Each of these begins with its library's licence. Abseil's is Lowtide's own.
+  foreach(notice CLI/CLI.hpp nlohmann/LICENSE zlib/zlib.h)
+    cmake_path(GET notice PARENT_PATH library)
+    install(FILES ${LOWTIDE_LIBRARIES}/${notice} DESTINATION lowtide/licenses/${library})
   endforeach()
 else()
   set(prefix "")

@@ -3,7 +3,8 @@
 find_package(Python COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND OR NOT EXISTS "${TORCH_ROOT}/lib/libtorch_python.so")
   if(SKBUILD)
-    message(FATAL_ERROR "A wheel needs Python's headers (python3-dev) and the torch wheel.")
+    message(FATAL_ERROR "Lowtide needs torch, and Python's headers. A Python from conda or uv has "
+                        "them; for a distribution's, install python3-dev.")
   endif()
   message(STATUS "Python's headers or torch's Python library are missing: no Python package")
   return()

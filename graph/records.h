@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -19,7 +20,6 @@
 #include "graph/files.h"
 #include "graph/names.h"
 #include "graph/status.h"
-#include "nlohmann/json.hpp"
 
 namespace lowtide::core {
 

@@ -155,6 +155,13 @@ absl::StatusOr<IValue> Read(const std::string& path, c10::Device device) {
   });
 }
 
+// As a DataLoader yields a batch.
+bool IsListOfParts(const IValue& value) {
+  if (!value.isList() || value.toListRef().empty()) return false;
+  const IValue& first = value.toListRef().front();
+  return first.isTensor() || first.isGenericDict();
+}
+
 struct Maker {
   int64_t batch;
   c10::Device device;
@@ -176,6 +183,8 @@ absl::StatusOr<std::vector<IValue>> MakeInputs(const std::vector<InputSpec>& spe
     LOWTIDE_ASSIGN_OR_RETURN(IValue value, std::visit(Maker{batch, device}, spec));
     if (value.isTuple()) {
       for (const IValue& part : value.toTupleRef().elements()) inputs.push_back(part);
+    } else if (specs.size() == 1 && IsListOfParts(value)) {
+      inputs = value.toListRef().vec();
     } else {
       inputs.push_back(std::move(value));
     }

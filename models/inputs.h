@@ -15,8 +15,8 @@
 
 namespace lowtide::core {
 
-// One value for each spec, or one for each part of a tuple in a file. Folders are gone through in a
-// cycle. Random tensors are drawn from the device's default generator.
+// One value for each spec, or one for each part of a tuple or a lone list in a file. Folders are
+// gone through in a cycle. Random tensors are drawn from the device's default generator.
 absl::StatusOr<std::vector<c10::IValue>> MakeInputs(const std::vector<InputSpec>& specs,
                                                     int64_t batch, c10::Device device);
 

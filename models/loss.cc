@@ -73,6 +73,7 @@ at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& target) {
 
 at::Tensor AgainstTarget(const std::string& name, const IValue& output,
                          const std::vector<IValue>& targets) {
+  if (targets.empty()) throw std::invalid_argument("The batch has no target. Pass --target SPEC.");
   if (targets.size() != 1 || !targets[0].isTensor()) {
     throw std::invalid_argument("The target has to be one tensor.");
   }
@@ -96,7 +97,7 @@ at::Tensor AgainstTarget(const std::string& name, const IValue& output,
 absl::StatusOr<Loss> FromFile(const std::string& path, c10::Device device) {
   LOWTIDE_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                            OpenModel({.path = path, .device = device}, nullptr));
-  return [model](const IValue& output, std::vector<IValue> inputs) {
+  return [model](const IValue& output, std::vector<IValue> inputs, const auto& /*on_stand_in*/) {
     inputs.insert(inputs.begin(), output);
     absl::StatusOr<std::vector<IValue>> arguments = model->Bind(std::move(inputs));
     if (!arguments.ok()) throw std::invalid_argument(std::string(arguments.status().message()));
@@ -109,24 +110,27 @@ absl::StatusOr<Loss> FromFile(const std::string& path, c10::Device device) {
   };
 }
 
+std::string LossWord(const std::string& name) {
+  return absl::StrReplaceAll(absl::AsciiStrToLower(name), {{"_", "-"}});
+}
+
 }  // namespace
 
-absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device,
-                              std::function<void()> on_stand_in) {
-  if (name.empty() && !has_target) {
-    return [on_stand_in = std::move(on_stand_in)](const IValue& output,
-                                                  const std::vector<IValue>& /*targets*/) {
-      return OfOutputAlone(output, on_stand_in);
-    };
+bool IsNamedLoss(const std::string& name) {
+  const std::string word = LossWord(name);
+  return word == "cross-entropy" || word == "mse" || word == "bce";
+}
+
+absl::StatusOr<Loss> MakeLoss(const std::string& name, bool may_have_target, c10::Device device) {
+  if (IsNamedLoss(name) && !may_have_target) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--loss ", name, " needs a target. Pass --target SPEC."));
   }
-  const std::string word = absl::StrReplaceAll(absl::AsciiStrToLower(name), {{"_", "-"}});
-  if (word.empty() || word == "cross-entropy" || word == "mse" || word == "bce") {
-    if (!has_target) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--loss ", name, " needs a target. Pass --target SPEC."));
-    }
-    return [word](const IValue& output, const std::vector<IValue>& targets) {
-      return AgainstTarget(word, output, targets);
+  if (name.empty() || IsNamedLoss(name)) {
+    return [word = LossWord(name)](const IValue& output, const std::vector<IValue>& targets,
+                                   const std::function<void()>& on_stand_in) {
+      return word.empty() && targets.empty() ? OfOutputAlone(output, on_stand_in)
+                                             : AgainstTarget(word, output, targets);
     };
   }
   if (std::error_code ignored; std::filesystem::exists(name, ignored))

@@ -15,15 +15,18 @@
 namespace lowtide::core {
 
 // Gives a scalar, or an undefined tensor if no output has a gradient. Throws if the output and the
-// targets do not fit.
+// targets do not fit. With no target, the output alone makes the loss. If that output is no loss
+// itself, a stand-in is used, and `on_stand_in` is called first.
 using Loss =
-    std::function<at::Tensor(const c10::IValue& output, const std::vector<c10::IValue>& targets)>;
+    std::function<at::Tensor(const c10::IValue& output, const std::vector<c10::IValue>& targets,
+                             const std::function<void()>& on_stand_in)>;
 
-// `name` is "cross-entropy", "mse", "bce" or a TorchScript file. If it is empty, a target's type
-// chooses between the first two; without one, the output alone makes the loss. If that output is
-// no loss itself, a stand-in is used, and `on_stand_in` is called first.
-absl::StatusOr<Loss> MakeLoss(const std::string& name, bool has_target, c10::Device device,
-                              std::function<void()> on_stand_in);
+// Whether it is "cross-entropy", "mse" or "bce", which need a target.
+bool IsNamedLoss(const std::string& name);
+
+// `name` is one of those or a TorchScript file. If it is empty, a target's type chooses between the
+// first two.
+absl::StatusOr<Loss> MakeLoss(const std::string& name, bool may_have_target, c10::Device device);
 
 }  // namespace lowtide::core
 

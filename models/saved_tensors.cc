@@ -63,6 +63,11 @@ IValue Nested(const Arguments& arguments) {
 
 IValue Parameter(const Arguments& arguments) { return arguments.at(0); }
 
+// The state of a UserDict, which is what Hugging Face's tokenizers, processors and collators give.
+IValue Entries(const Arguments& state) { return state.at(0).toGenericDict().at("data"); }
+
+IValue Nothing(const Arguments& /*arguments*/) { return {}; }
+
 struct Function {
   const char* module;
   const char* name;
@@ -75,15 +80,19 @@ constexpr std::array kFunctions = {
     Function{"torch._utils", "_rebuild_sparse_tensor", Sparse},
     Function{"torch._utils", "_rebuild_nested_tensor", Nested},
     Function{"torch._utils", "_rebuild_parameter", Parameter},
+    Function{"transformers", "BatchEncoding", Entries},
+    Function{"transformers", "BatchFeature", Entries},
+    Function{"tokenizers", "Encoding", Nothing},  // A BatchEncoding's offsets, and their bytes.
+    Function{"_codecs", "encode", Nothing},
 };
 
-// Moves the functions to another module, where LibTorch neither refuses them nor takes them for its
-// own. The pickle's length stays the same.
+// Moves torch's functions to another module, where LibTorch neither refuses them nor takes them for
+// its own. The pickle's length stays the same.
 void Rename(std::string& pickle) {
   // LibTorch writes sparse tensors in a form of its own, without a layout's name, and reads those.
   const bool from_python = absl::StrContains(pickle, "\n_get_layout\n");
   for (const auto& [module, name, call] : kFunctions) {
-    if (call == Sparse && !from_python) continue;
+    if (!absl::StartsWith(module, "torch") || (call == Sparse && !from_python)) continue;
     const std::string global = absl::StrCat("c", module, "\n", name, "\n");
     absl::StrReplaceAll({{global, absl::StrCat("cT", global.substr(2))}}, &pickle);
   }
@@ -118,7 +127,9 @@ c10::intrusive_ptr<c10::ivalue::Object> Call(const c10::StrongTypePtr& type,
                                              const IValue& arguments) {
   const Function* function = FindFunction(type.type_->expectRef<c10::ClassType>().name()->name());
   auto box = c10::ivalue::Object::create(type, 1);
-  box->setSlot(0, function->call(Unbox(arguments).toTupleRef().elements().vec()));
+  const IValue given = Unbox(arguments);  // An object's state need not be a tuple.
+  box->setSlot(
+      0, function->call(given.isTuple() ? given.toTupleRef().elements().vec() : Arguments{given}));
   return box;
 }
 

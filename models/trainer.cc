@@ -13,6 +13,7 @@
 #include "graph/files.h"
 #include "graph/status.h"
 #include "models/autocast.h"
+#include "models/batch.h"
 #include "models/errors.h"
 #include "models/inputs.h"
 #include "models/loss.h"
@@ -75,6 +76,11 @@ std::vector<NamedTensor> Trainable(const Model& model) {
 bool IsRandom(const InputSpec& spec) {
   const auto* tensor = std::get_if<RandomTensor>(&spec);
   return tensor != nullptr && (!tensor->range || tensor->range->low != tensor->range->high);
+}
+
+bool MayHoldTarget(const TrainerOptions& options) {
+  return !options.target && options.inputs.size() == 1 &&
+         std::holds_alternative<TensorFiles>(options.inputs[0]);
 }
 
 absl::Status CannotDifferentiate(const std::string& reason) {
@@ -149,7 +155,15 @@ class Loop : public Trainer {
     const at::Tensor state = generator.get_state();
     generator.set_current_seed(~options_.seed);
     LOWTIDE_ASSIGN_OR_RETURN(auto inputs, MakeInputs(options_.inputs, index, options_.device));
-    LOWTIDE_ASSIGN_OR_RETURN(arguments_, model_->Bind(std::move(inputs)));
+    if (MayHoldTarget(options_)) {
+      LOWTIDE_ASSIGN_OR_RETURN(Batch batch,
+                               SplitBatch(*model_, inputs, IsNamedLoss(options_.loss)));
+      arguments_ = std::move(batch.arguments);
+      targets_ = std::move(batch.targets);
+      target_in_doubt_ = batch.in_doubt;
+    } else {
+      LOWTIDE_ASSIGN_OR_RETURN(arguments_, model_->Bind(std::move(inputs)));
+    }
     if (options_.target) {
       LOWTIDE_ASSIGN_OR_RETURN(targets_, MakeInputs({*options_.target}, index, options_.device));
     }
@@ -290,10 +304,22 @@ class Loop : public Trainer {
                    });
   }
 
-  at::Tensor LossOf(const IValue& output) const {
+  void OnStandInLoss() {
+    if (options_.warn && target_in_doubt_ && !std::exchange(has_doubted_, true)) {
+      options_.warn(
+          "All of the batch has gone to the model, whose output is no loss. If it has a target, "
+          "last or as `labels`, name the loss, as in --loss cross-entropy.");
+    }
+    if (!options_.on_stand_in) return;
+    if (absl::Status status = options_.on_stand_in("the stand-in loss"); !status.ok()) {
+      throw StatusError(std::move(status));
+    }
+  }
+
+  at::Tensor LossOf(const IValue& output) {
     MarkPhase(Phase::kLoss);
     at::Tensor loss =
-        Blaming([&] { return loss_(output, targets_); },
+        Blaming([&] { return loss_(output, targets_, [this] { OnStandInLoss(); }); },
                 [&](const std::string& reason) {
                   return absl::InvalidArgumentError(absl::StrCat(
                       "The loss fails. Check --loss and --target.\n  cause: ", reason,
@@ -325,6 +351,8 @@ class Loop : public Trainer {
 
   std::optional<int64_t> batch_;
   bool batch_has_run_ = false;
+  bool target_in_doubt_ = false;
+  bool has_doubted_ = false;
   std::vector<IValue> arguments_;
   std::vector<IValue> targets_;
   at::Tensor last_loss_;
@@ -345,12 +373,8 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(TrainerOptions options)
   };
   if (std::ranges::any_of(options.inputs, IsRandom)) LOWTIDE_RETURN_IF_ERROR(tell("random inputs"));
   if (options.target && IsRandom(*options.target)) LOWTIDE_RETURN_IF_ERROR(tell("a random target"));
-  const auto on_stand_in = [tell] {
-    if (absl::Status status = tell("the stand-in loss"); !status.ok())
-      throw StatusError(std::move(status));
-  };
   LOWTIDE_ASSIGN_OR_RETURN(
-      Loss loss, MakeLoss(options.loss, options.target.has_value(), options.device, on_stand_in));
+      Loss loss, MakeLoss(options.loss, options.target || MayHoldTarget(options), options.device));
   // A model that Python builds draws its weights now.
   Seed(options.device, options.seed);
   LOWTIDE_ASSIGN_OR_RETURN(

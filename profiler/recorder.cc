@@ -97,6 +97,12 @@ ValueId Recorder::AddValue(const TrackedPtr& value, const at::TensorBase& tensor
   return id;
 }
 
+std::string Recorder::SourceOf(const BufferPtr& buffer) const {
+  const auto chain = chains_.find(buffer);
+  const OpId op = chain != chains_.end() ? graph_[chain->second.values.front()].producer : OpId();
+  return op && op < graph_.end() ? graph_[op].source : "";
+}
+
 void Recorder::WatchProgram(ValueId id) {
   if (!std::exchange(watches_[id.index].in_program, true)) in_program_.push_back(id);
 }

@@ -35,6 +35,7 @@ class Recorder : public Observer {
   void Resume() { timer_.OnLeave(); }
   bool overflowed() const { return std::ssize(graph_.ops) >= kMostOps; }
 
+  std::string SourceOf(const BufferPtr& buffer) const override;
   void OnPhase(Phase phase) override;
   void OnStepEnd(Pager& pager) override;
   void OnEnter() override { timer_.OnEnter(); }

@@ -6,7 +6,9 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <atomic>
 #include <filesystem>
+#include <iostream>
 #include <tuple>
 #include <utility>
 #include <variant>
@@ -28,6 +30,7 @@
 #include "python/subject.h"
 #include "report/report.h"
 #include "report/terminal.h"
+#include "runtime/memory/host_heap.h"
 
 namespace lowtide::core {
 namespace {
@@ -168,6 +171,16 @@ void CheckRun(const std::string& budget, const std::string& host_limit, const st
   if (!report.empty()) OrThrow(CheckReportPath(report));
 }
 
+// At each doubling from 1 GiB on. An allocation must not wait for the interpreter, so this does
+// not.
+void TellOfGrowth(int64_t reserved_bytes) {
+  static std::atomic<int64_t> told_bytes = kGiB / 2;
+  if (reserved_bytes < 2 * told_bytes) return;
+  told_bytes = reserved_bytes;
+  std::cerr << absl::StrCat("lowtide: Reserved ", FormatBytes(reserved_bytes),
+                            " on the host so far.\n");
+}
+
 void BindResults(py::module_& module) {
   py::class_<lowtide::Plan>(module, "Plan", "What to swap and what to recompute, and when.")
       .def_static(
@@ -277,6 +290,9 @@ PYBIND11_MODULE(_core, module) {
   lowtide::core::BindRegions(module);
   lowtide::core::BindLaunch(module);
   module.def("check_run", &lowtide::core::CheckRun);
+  module.def("tell_of_growth", [](bool on) {
+    lowtide::core::HostHeap::on_growth = on ? lowtide::core::TellOfGrowth : nullptr;
+  });
   module.def("format_bytes", &lowtide::core::FormatBytes);
   module.def("format_seconds", &lowtide::core::FormatSeconds);
   module.def("run_command", &lowtide::core::RunCommand);

@@ -1,12 +1,5 @@
 # Compiles the page's files and its plotting library into lowtide_report, as PageTemplate().
 
-find_file(LOWTIDE_DYGRAPHS dygraph.min.js
-  PATH_SUFFIXES share/javascript/dygraphs DOC "dygraph.min.js from dygraphs 2")
-if(NOT LOWTIDE_DYGRAPHS)
-  message(FATAL_ERROR "The report page needs dygraphs 2. Install libjs-dygraphs, or pass "
-    "-DLOWTIDE_DYGRAPHS=/path/to/dygraph.min.js.")
-endif()
-
 # Sets `variable` to the files' contents, and configures again when one of them changes.
 function(lowtide_read variable)
   set(contents "")
@@ -21,10 +14,9 @@ endfunction()
 
 block()
   lowtide_read(page index.html)
-  lowtide_read(style style.css)
-  lowtide_read(script common.js charts.js tables.js summary.js advice.js main.js)
-  lowtide_read(library ${LOWTIDE_DYGRAPHS})
-  string(REPLACE "//# sourceMappingURL=" "// " library "${library}")
+  lowtide_read(style ${LOWTIDE_LIBRARIES}/uplot/uplot.css style.css)
+  lowtide_read(script common.js plot.js charts.js tables.js summary.js advice.js main.js)
+  lowtide_read(library ${LOWTIDE_LIBRARIES}/uplot/uplot.js)
   string(CONFIGURE "${page}" page @ONLY)
 
   set(source ${PROJECT_BINARY_DIR}/page_template.cc)

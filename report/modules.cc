@@ -1,7 +1,6 @@
 #include "report/modules.h"
 
 #include <algorithm>
-#include <functional>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -42,9 +41,9 @@ class TreeBuilder {
     return module;
   }
 
-  ModuleTotals& own(size_t module) { return modules_[module].own; }
+  Module& operator[](size_t module) { return modules_[module]; }
 
-  ModuleTree Finish(std::vector<size_t> of_op) && {
+  ModuleTree Finish(std::vector<size_t> of_op, std::vector<size_t> of_value) && {
     std::vector<size_t> sizes(modules_.size(), 1);
     for (size_t i = modules_.size(); i-- > 0;) {
       modules_[i].total += modules_[i].own;
@@ -56,7 +55,9 @@ class TreeBuilder {
     // Depth first, a module comes right after the subtrees of its elder siblings.
     std::vector<size_t> places(modules_.size(), 0);
     std::vector<size_t> next_child(modules_.size(), 1);
-    ModuleTree tree{.modules = std::vector<Module>(modules_.size()), .of_op = std::move(of_op)};
+    ModuleTree tree{.modules = std::vector<Module>(modules_.size()),
+                    .of_op = std::move(of_op),
+                    .of_value = std::move(of_value)};
     for (size_t i = 0; i < modules_.size(); ++i) {
       const size_t parent = modules_[i].parent;
       if (i > 0) {
@@ -68,6 +69,7 @@ class TreeBuilder {
       tree.modules[places[i]].parent = places[parent];
     }
     for (size_t& module : tree.of_op) module = places[module];
+    for (size_t& module : tree.of_value) module = places[module];
     return tree;
   }
 
@@ -155,19 +157,21 @@ ModuleTree RollUp(const Graph& graph) {
   for (const Op& op : graph.ops) {
     of_op.push_back(builder.Find(op.forward_op ? graph[op.forward_op].module : op.module));
     if (op.phase == Phase::kOptimizer) continue;
-    ModuleTotals& own = builder.own(of_op.back());
+    ModuleTotals& own = builder[of_op.back()].own;
     ++own.ops;
     (op.phase == Phase::kBackward ? own.backward_seconds : own.forward_seconds) +=
         op.device_seconds;
   }
 
   const OpId peak_op = PeakOp(graph);
+  std::vector<size_t> of_value;
   for (const Value& value : graph.values) {
     size_t module = value.producer ? of_op[static_cast<size_t>(value.producer.index)] : 0;
     if (!value.name.empty()) module = builder.Find(OwnerOf(value.name));
-    builder.own(module) += TotalsOf(graph, value, peak_op);
+    builder[module].own += TotalsOf(graph, value, peak_op);
+    of_value.push_back(module);
   }
-  return std::move(builder).Finish(std::move(of_op));
+  return std::move(builder).Finish(std::move(of_op), std::move(of_value));
 }
 
 ModuleTree RollUpFolded(const Graph& graph) {
@@ -193,24 +197,13 @@ ModuleTree RollUpFolded(const Graph& graph) {
       const auto name = NumberOf(module) ? names.find({module.parent, likenesses[i]}) : names.end();
       folded[i] =
           builder.Child(folded[module.parent], name == names.end() ? module.name : name->second);
+      builder[folded[i]].folded = name != names.end();
     }
-    builder.own(folded[i]) += module.own;
+    builder[folded[i]].own += module.own;
   }
   for (size_t& module : tree.of_op) module = folded[module];
-  return std::move(builder).Finish(std::move(tree.of_op));
-}
-
-std::vector<Holder> PeakHolders(const ModuleTree& tree) {
-  const int64_t most_bytes = tree.modules[0].total.peak_bytes / 5 * 2;
-  const auto is_split = [&](size_t i) { return tree.modules[i].total.peak_bytes > most_bytes; };
-  std::vector<Holder> holders;
-  for (size_t i = 0; i < tree.modules.size(); ++i) {
-    const Module& module = tree.modules[i];
-    const int64_t bytes = (is_split(i) ? module.own : module.total).peak_bytes;
-    if (is_split(module.parent) && bytes > 0) holders.push_back({i, bytes});
-  }
-  std::ranges::stable_sort(holders, std::greater(), &Holder::bytes);
-  return holders;
+  for (size_t& module : tree.of_value) module = folded[module];
+  return std::move(builder).Finish(std::move(tree.of_op), std::move(tree.of_value));
 }
 
 }  // namespace lowtide::core

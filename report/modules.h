@@ -31,6 +31,7 @@ struct Module {
   std::string path;  // Empty for the root.
   size_t parent = 0;
   int depth = 0;
+  bool folded = false;  // It stands for several numbered siblings.
   ModuleTotals own;
   ModuleTotals total;  // With everything below it.
 };
@@ -39,7 +40,8 @@ struct Module {
 struct ModuleTree {
   // The root, then depth first; siblings in the order that they first ran.
   std::vector<Module> modules;
-  std::vector<size_t> of_op;  // Indexed by OpId.
+  std::vector<size_t> of_op;     // Indexed by OpId.
+  std::vector<size_t> of_value;  // By ValueId.
 };
 
 // What lies deeper counts for its ancestor at this depth.
@@ -52,15 +54,6 @@ ModuleTree RollUp(const Graph& graph);
 
 // The same, with numbered siblings that run the same ops made one: "encoder.layer.[0-23].output".
 ModuleTree RollUpFolded(const Graph& graph);
-
-struct Holder {
-  size_t module = 0;
-  int64_t bytes = 0;
-};
-
-// The values at the peak, split among modules, largest first. A module stands for all that is below
-// it unless it has so much that naming it would say little; then only its own values count for it.
-std::vector<Holder> PeakHolders(const ModuleTree& tree);
 
 }  // namespace lowtide::core
 

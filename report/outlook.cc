@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "graph/status.h"
+#include "graph/units.h"
 
 namespace lowtide::core {
 namespace {
@@ -39,13 +40,16 @@ absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
   Outlook outlook;
   tell(0);
   const bool is_long = std::ssize(profile.graph.ops) > kLongStepOps;
-  const PlanOptions options{.budget_bytes = PeakBytes(profile) / 2,
+  const int64_t peak_bytes = PeakBytes(profile);
+  const int64_t usable_bytes = BudgetSpec().Resolve(peak_bytes, profile.device.capacity_bytes);
+  outlook.over_device = peak_bytes > usable_bytes;
+  const PlanOptions options{.budget_bytes = outlook.over_device ? usable_bytes : peak_bytes / 2,
                             .strategy = is_long ? Strategy::kSwap : Strategy::kBest,
                             .settle = true};
   if (plan != nullptr && plan->budget_bytes == options.budget_bytes) {
-    outlook.half = *plan;
+    outlook.target = *plan;
   } else {
-    LOWTIDE_ASSIGN_OR_RETURN(outlook.half, MakePlan(profile, options));
+    LOWTIDE_ASSIGN_OR_RETURN(outlook.target, MakePlan(profile, options));
   }
   outlook.swaps_alone = is_long;
   tell(1);
@@ -53,7 +57,7 @@ absl::StatusOr<Outlook> LookAhead(const Profile& profile, const Plan* plan,
       std::vector<CurvePoint> points,
       BudgetCurve(profile, options, is_long ? kLongStepCurvePoints : kCurvePoints));
   tell(2);
-  points.push_back({outlook.half.peak_bytes, outlook.half.step_seconds});
+  points.push_back({outlook.target.peak_bytes, outlook.target.step_seconds});
   if (plan != nullptr) points.push_back({plan->peak_bytes, plan->step_seconds});
   outlook.curve = Frontier(std::move(points));
   return outlook;

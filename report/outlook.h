@@ -14,9 +14,12 @@
 namespace lowtide::core {
 
 struct Outlook {
-  // For half of the unplanned peak; if that is out of reach, the plan with the lowest peak.
-  Plan half;
-  // By rising peak. It never lies above `half`, or above the plan given.
+  // Whether the unplanned step is too large for its device.
+  bool over_device = false;
+  // For that device if so, and otherwise for half of the peak. If that is out of reach, the plan
+  // with the lowest peak.
+  Plan target;
+  // By rising peak. It never lies above `target`, or above the plan given.
   std::vector<CurvePoint> curve;
   // Whether these plans were made without recomputation, so that better ones may exist.
   bool swaps_alone = false;

@@ -2,12 +2,12 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "graph/lifetime.h"
 #include "graph/names.h"
@@ -15,6 +15,7 @@
 #include "report/advice_text.h"
 #include "report/choices.h"
 #include "report/course.h"
+#include "report/holders.h"
 #include "report/modules.h"
 #include "report/outlook.h"
 #include "report/terminal.h"
@@ -24,6 +25,8 @@ namespace lowtide::core {
 namespace {
 
 using Json = nlohmann::json;
+
+constexpr int kLargestRows = 8;
 
 // Long lists go to the page as a row of column names followed by rows of cells, and with their
 // times in whole nanoseconds, which keeps the file small.
@@ -134,9 +137,8 @@ Json LifetimeData(const Profile& profile, const Plan& plan) {
     if (!value.saved || !shown || residence[i].empty()) continue;
     Json stays = Json::array();
     for (const Span& span : residence[i]) stays.push_back({span.begin.index, span.end.index});
-    rows.push_back({value.producer.index, value.dtype + "[" + absl::StrJoin(value.shape, ",") + "]",
-                    value.bytes, Name(methods[i]), Nanoseconds(lifetimes[i].idle_seconds),
-                    std::move(stays)});
+    rows.push_back({value.producer.index, TypeText(value), value.bytes, Name(methods[i]),
+                    Nanoseconds(lifetimes[i].idle_seconds), std::move(stays)});
   }
   return rows;
 }
@@ -144,24 +146,35 @@ Json LifetimeData(const Profile& profile, const Plan& plan) {
 absl::Status AddMemory(const Profile& profile, const Plan* plan, const ReportProgress& progress,
                        Json& data) {
   LOWTIDE_ASSIGN_OR_RETURN(const Outlook outlook, LookAhead(profile, plan, progress));
-  const Plan& shown = plan != nullptr ? *plan : outlook.half;
+  const Plan& shown = plan != nullptr ? *plan : outlook.target;
   // Both are simulated, because the simulator scales op times to the measured step.
   const Plan keep_all;
   LOWTIDE_ASSIGN_OR_RETURN(const Course before, LayOut(profile, &keep_all));
   LOWTIDE_ASSIGN_OR_RETURN(const Course after, LayOut(profile, &shown));
-  Json& memory = data["memory"] = {
-      {"peak", PeakData(profile.graph)},       {"half", CostData(outlook.half)},
-      {"swapsAlone", outlook.swaps_alone},     {"plan", CostData(shown)},
-      {"before", CourseData(before)},          {"after", CourseData(after)},
-      {"choices", ChoiceData(profile, shown)}, {"lifetimes", LifetimeData(profile, shown)},
-      {"curve", Rows({"peak", "seconds"})},    {"holders", Rows({"path", "bytes"})},
-      {"held", Rows({"path", "bytes"})}};
+  Json& memory = data["memory"] = {{"peak", PeakData(profile.graph)},
+                                   {"overDevice", outlook.over_device},
+                                   {"target", CostData(outlook.target)},
+                                   {"swapsAlone", outlook.swaps_alone},
+                                   {"plan", CostData(shown)},
+                                   {"before", CourseData(before)},
+                                   {"after", CourseData(after)},
+                                   {"choices", ChoiceData(profile, shown)},
+                                   {"lifetimes", LifetimeData(profile, shown)},
+                                   {"curve", Rows({"peak", "seconds"})},
+                                   {"holders", Rows({"label", "bytes"})},
+                                   {"held", Rows({"path", "bytes"})}};
   for (size_t kind = 0; kind <= kWorkspace; ++kind) memory["kinds"].push_back(KindName(kind));
   for (const CurvePoint& point : outlook.curve)
     memory["curve"].push_back({point.peak_bytes, point.step_seconds});
   const ModuleTree tree = RollUpFolded(profile.graph);
-  for (const Holder& holder : PeakHolders(tree)) {
-    memory["holders"].push_back({ModuleLabel(tree.modules[holder.module].path), holder.bytes});
+  const std::vector<TensorGroup> tensors = PeakTensors(profile.graph, tree);
+  for (const Holder& holder : PeakHolders(tree, tensors)) {
+    memory["holders"].push_back({holder.label, holder.bytes});
+  }
+  memory["largest"] = Rows({"type", "origin", "module", "source", "count", "bytes"});
+  for (const TensorGroup& group : tensors | std::views::take(kLargestRows)) {
+    memory["largest"].push_back({group.type, group.origin, tree.modules[group.module].path,
+                                 group.source, group.count, group.bytes});
   }
   for (const Module& module : tree.modules) {
     if (module.own.held_bytes == 0) continue;

@@ -10,6 +10,7 @@
 #include "graph/names.h"
 #include "graph/units.h"
 #include "report/choices.h"
+#include "report/holders.h"
 #include "report/memory.h"
 #include "report/modules.h"
 #include "report/regions.h"
@@ -112,6 +113,18 @@ std::string HolderSection(const ModuleTree& tree) {
       absl::StrCat("Held by the program itself at the peak, beside weights and gradients: ",
                    FormatBytes(tree.modules[0].total.held_bytes)),
       table);
+}
+
+std::string LargestSection(const Graph& graph, const ModuleTree& tree) {
+  std::vector<TensorGroup> groups = PeakTensors(graph, tree);
+  groups.resize(std::min(groups.size(), kHolderRows));
+  Table table({Left("tensor"), Left("made by"), Left("module"), Right("count"), Right("size"),
+               Left("source")});
+  for (const TensorGroup& group : groups) {
+    table.Add({group.type, group.origin, tree.modules[group.module].path, absl::StrCat(group.count),
+               FormatBytes(group.bytes), group.source});
+  }
+  return Section("The largest tensors at the peak", table);
 }
 
 std::string SlowestSection(const Graph& graph) {
@@ -220,7 +233,8 @@ std::string ProfileText(const Profile& profile, std::optional<int64_t> budget_by
   const bool has_memory = HasMemory(graph);
   std::string text = absl::StrCat(Headline(profile), "\n", CaveatText(profile),
                                   PhaseSection(profile), ModuleSection(tree));
-  if (has_memory) absl::StrAppend(&text, PeakSection(graph), HolderSection(tree));
+  if (has_memory)
+    absl::StrAppend(&text, PeakSection(graph), LargestSection(graph, tree), HolderSection(tree));
   absl::StrAppend(&text, RegionSection(graph), SlowestSection(graph));
   if (has_memory && budget_bytes) absl::StrAppend(&text, OverBudgetSection(graph, *budget_bytes));
   return text;

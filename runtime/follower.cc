@@ -11,14 +11,13 @@
 #include <unordered_map>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "graph/names.h"
 #include "graph/status.h"
 #include "graph/units.h"
 #include "runtime/follower_state.h"
 #include "runtime/memory/device.h"
 #include "runtime/on_demand.h"
+#include "runtime/shortage.h"
 
 namespace lowtide::core {
 namespace {
@@ -405,13 +404,10 @@ c10::DataPtr Follower::Spill(int64_t bytes) {
 }
 
 std::string Follower::DescribeShortage() {
-  const HostHeap::Usage host = pager_.heap().usage();
-  const char* remedy = host.limited_by_user && host.failure.ok()
-                           ? "Raise the host limit"
-                           : "Free some of the host's memory, or use a smaller model or batch";
-  return absl::StrCat("Lowtide has ", FormatBytes(host.used_bytes), " on the host, of the ",
-                      FormatBytes(host.limit_bytes), " that it may take there. ",
-                      host.failure.message(), host.failure.ok() ? "" : " ", remedy, ".");
+  const std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return ShortageText(host(), {}, Observer());
+  const Session session(*this);
+  return ShortageText(host(), pager_.All(), observer());
 }
 
 void Follower::RecordStream(const void* address, c10::Stream stream) {

@@ -227,7 +227,7 @@ BufferPtr Follower::Meet(const at::TensorBase& tensor, bool weight) {
   }
   weight = weight || TrainedLeaf(tensor) != nullptr;
   BufferPtr buffer =
-      pager_.Adopt(storage, weight ? Pager::Origin::kWeight : Pager::Origin::kUnknown);
+      pager_.Adopt(tensor, weight ? Pager::Origin::kWeight : Pager::Origin::kUnknown);
   if (buffer && !weight && step_ && step_->has_unwired) pager_.Grant(*buffer, Lease::kStep);
   return buffer;
 }
@@ -390,7 +390,7 @@ void Follower::TakeResults(const Call& call, PendingOp& op) {
     if (!buffer && !operand &&
         (op.recipe || std::cmp_greater_equal(storage.nbytes(), pager_.least_paged_bytes()) ||
          (op.tracked && forward) || pager_.IsSpilled(storage))) {
-      buffer = pager_.Adopt(storage, origin);
+      buffer = pager_.Adopt(tensor, origin);
     }
     if (!op.tracked) return;
     TrackedPtr value = lineage_.Add(storage, buffer);

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "graph/graph.h"
 #include "runtime/hooks/dispatcher.h"
@@ -40,6 +41,9 @@ class Observer {
 
   // If not, ops may be skimmed and values may share their bytes, as in any step.
   virtual bool watches_ops() const { return true; }
+
+  // The line of the program that made it, if that is known.
+  virtual std::string SourceOf(const BufferPtr& /*buffer*/) const { return {}; }
 
   virtual void OnPhase(Phase /*phase*/) {}
   virtual void OnStepEnd(Pager& /*pager*/) {}

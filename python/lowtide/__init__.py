@@ -11,8 +11,8 @@ if torch.__version__ != _build.TORCH_VERSION:
     # LibTorch has no stable binary interface, so loading the library could crash.
     raise ImportError(
         f"This Lowtide was built for torch {_build.TORCH_VERSION}, but torch {torch.__version__} "
-        "is installed. Build it again: python -m pip install --force-reinstall --no-deps "
-        "--no-cache-dir <Lowtide's folder or git URL>"
+        "is installed. Install the wheel for this torch, or build Lowtide again: python -m pip "
+        "install --force-reinstall --no-deps --no-cache-dir <Lowtide's folder or git URL>"
     )
 
 from ._advise import Meter, advise

@@ -32,6 +32,7 @@ class _Run:
             return
         self._tide = limit(**self._limits)
         self._first_rank = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
+        _core.tell_of_growth(self._first_rank and not self._quiet)
         register_optimizer_step_post_hook(self._after_step)
         # Unlike atexit, this also runs in multiprocessing's children, and never in a fork of ours.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)

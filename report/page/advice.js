@@ -5,13 +5,8 @@ const METHOD_COLOURS = new Map([['none', 'ink'], ['recompute', 'recompute'], ['s
 
 const formatRate = (rate) => `${rate < 1000 ? threeDigits(rate) : formatNumber(Math.round(rate))}/s`;
 
-/** The axis is in logarithms, as dygraphs misplaces ticks and marks on its own logarithmic one. */
-function powersOfTwo(from, to, pixels) {
-  const step = Math.max(1, Math.ceil((70 * (to - from)) / Math.max(pixels, 70)));
-  const ticks = [];
-  for (let v = Math.max(0, Math.ceil(from)); v <= to; v += step) ticks.push({ v, label: formatNumber(2 ** v) });
-  return ticks;
-}
+// The axis has the logarithms of batch sizes.
+const batchAxis = { incrs: [1, 2, 4, 8, 16], values: (_, powers) => powers.map((power) => formatNumber(2 ** power)) };
 
 function plotMethods(id, advice, { key, axis, top, mark }) {
   const { methods } = advice;
@@ -20,23 +15,14 @@ function plotMethods(id, advice, { key, axis, top, mark }) {
     estimate.fits && (method === methods[0] || method.user_measured || estimate.batch >= methods[0].largest_batch)));
   const batches = [...new Set([advice.best_batch, ...shown.flat().map(({ batch }) => batch)])].sort((a, b) => a - b);
   const byBatch = shown.map((estimates) => new Map(estimates.map((estimate) => [estimate.batch, estimate])));
-  const rows = batches.map((batch) => [Math.log2(batch), ...byBatch.map((estimates) => estimates.get(batch)?.[key] ?? null)]);
+  const values = byBatch.map((estimates) => batches.map((batch) => estimates.get(batch)?.[key] ?? null));
+  const powers = batches.map(Math.log2);
   plot(id, {
-    x: { ticker: powersOfTwo },
-    y: axis,
-    home: () => ({
-      file: rows,
-      dateWindow: [rows[0][0] - 0.15, rows.at(-1)[0] + 0.15],
-      valueRange: [0, Math.max(top, highest(rows.flatMap((row) => row.slice(1)))) * HEADROOM],
-    }),
-    // Numbers, as dygraphs takes labels for markup.
-    labels: ['batch', ...methods.map((_, i) => String(i))],
-    colors: methods.map((method) => styleOf(method.colour)),
-    connectSeparatedPoints: true,
-    strokeWidth: 2,
-    drawPoints: true,
-    pointSize: 2,
-    underlayCallback: mark,
+    x: { ...batchAxis, range: [powers[0] - 0.15, powers.at(-1) + 0.15] },
+    y: { ...axis, range: [0, Math.max(top, highest(values.flat())) * HEADROOM] },
+    columns: [powers, ...values],
+    lines: methods.map(({ colour }) => ({ colour, point: 4 })),
+    below: mark,
     describe: (at) => {
       const distance = (batch) => Math.abs(Math.log2(batch) - at);
       const batch = batches.reduce((best, next) => (distance(next) < distance(best) ? next : best));
@@ -52,24 +38,15 @@ function plotMethods(id, advice, { key, axis, top, mark }) {
 function plotAdvice(advice) {
   plotMethods('advice-throughput', advice, {
     key: 'throughput',
-    axis: { axisLabelWidth: 76, axisLabelFormatter: (rate) => `${formatNumber(Number(rate.toPrecision(5)))}/s` },
+    axis: { size: 80, values: labelled((rate) => `${formatNumber(Number(tickDigits(rate)))}/s`) },
     top: advice.throughput,
-    mark: (context, area, graph) => {
-      const x = graph.toDomXCoord(Math.log2(advice.best_batch));
-      dashedLine(context, [x, area.y], [x, area.y + area.h], 'budget');
-      const onLeft = x > area.x + area.w / 2;
-      label(context, 'advised', x + (onLeft ? -5 : 5), area.y + 11, 'budget', onLeft ? 'right' : 'left');
-    },
+    mark: (pen) => pen.post(Math.log2(advice.best_batch), 'advised'),
   });
   plotMethods('advice-memory', advice, {
     key: 'peak_bytes',
     axis: bytesAxis,
     top: advice.budget_bytes,
-    mark: (context, area, graph) => {
-      const y = graph.toDomYCoord(advice.budget_bytes);
-      dashedLine(context, [area.x, y], [area.x + area.w, y], 'budget');
-      label(context, `budget ${formatBytes(advice.budget_bytes)}`, area.x + 5, y - 6, 'budget');
-    },
+    mark: (pen) => pen.level(advice.budget_bytes, `budget ${formatBytes(advice.budget_bytes)}`, 'budget'),
   });
 }
 

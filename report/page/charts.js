@@ -1,79 +1,16 @@
-// The charts. dygraphs does the axes, the series and the zooming.
+// The charts of a profile.
 
 // More steps than a chart has pixels would only take time.
 const MOST_STEPS = 800;
-// Leaves room above the data for the names of the phases.
-const HEADROOM = 1.14;
 
-const tickDigits = (number) => String(Number(number.toPrecision(5)));
-const bytesAxis = {
-  labelsKMG2: true,
-  axisLabelWidth: 62,
-  axisLabelFormatter: (bytes) => (bytes === 0 ? '0' : formatBytes(bytes, tickDigits)),
-};
-const secondsAxis = {
-  axisLabelWidth: 62,
-  axisLabelFormatter: (seconds) => (seconds === 0 ? '0' : formatSeconds(seconds, tickDigits)),
-};
-
-const plots = new Map();
-
-/** Draws a chart in the element `id`, in place of any before it. A double click restores `home()`. */
-function plot(id, { x, y, home, describe, ...options }) {
-  plots.get(id)?.destroy();
-  const { mousedown, willDestroyContextMyself } = Dygraph.defaultInteractionModel;
-  const { file, ...view } = home();
-  const graph = new Dygraph(byId(id), file, {
-    legend: 'never',
-    highlightCircleSize: 0,
-    axisLabelFontSize: 11,
-    axisLineColor: styleOf('line'),
-    gridLineColor: styleOf('line'),
-    gridLineWidth: 1,
-    rightGap: 12,
-    axes: { x: { ...x, drawGrid: false, pixelsPerLabel: 70 }, y: { ...y, pixelsPerLabel: 36 } },
-    interactionModel: { mousedown, willDestroyContextMyself, dblclick: () => graph.updateOptions(home()) },
-    ...view,
-    ...options,
-  });
-  plots.set(id, graph);
-  addTooltip(byId(id), (event) => describe(...graph.toDataCoords(...graph.eventToDomCoords(event))));
-  return graph;
-}
-
-function label(context, text, x, y, colour, align = 'left') {
-  context.save();
-  context.font = `500 11px ${getComputedStyle(document.body).fontFamily}`;
-  context.textAlign = align;
-  context.lineJoin = 'round';
-  context.lineWidth = 3;
-  context.strokeStyle = styleOf('card');
-  context.strokeText(text, x, y);
-  context.fillStyle = styleOf(colour);
-  context.fillText(text, x, y);
-  context.restore();
-}
-
-function dashedLine(context, [x0, y0], [x1, y1], colour) {
-  context.save();
-  context.strokeStyle = styleOf(colour);
-  context.lineWidth = colour === 'budget' ? 1.5 : 0.5;
-  context.setLineDash([5, 4]);
-  context.beginPath();
-  context.moveTo(x0, y0);
-  context.lineTo(x1, y1);
-  context.stroke();
-  context.restore();
-}
-
-function drawPhases(context, area, graph, phases) {
+function drawPhases(pen, phases) {
   const room = 7;  // Pixels that a letter takes, at most.
   for (const { name, start, end } of phases) {
-    const left = Math.max(graph.toDomXCoord(start), area.x);
-    const right = Math.min(graph.toDomXCoord(end), area.x + area.w);
+    const left = Math.max(pen.x(start), pen.left);
+    const right = Math.min(pen.x(end), pen.right);
     if (right - left < room) continue;
-    if (left > area.x) dashedLine(context, [left, area.y], [left, area.y + area.h], 'faint');
-    if (right - left > room * name.length) label(context, name, left + 5, area.y + 11, 'faint');
+    if (left > pen.left) pen.dashes([left, pen.top], [left, pen.bottom], 'faint');
+    if (right - left > room * name.length) pen.label(name, left + 5, pen.top + 11, 'faint');
   }
 }
 
@@ -102,29 +39,29 @@ function plotMemory(id, report, course, { seconds, bytes }) {
   const { kinds, plan } = report.memory;
   const end = course.moments.at(-1);
   let samples = [];
-  const rows = (window) => {
+  // From the top of the stack down, each kind over the foot of the one before.
+  const drawKinds = (pen, window) => {
     samples = sampleCourse(course, window);
-    const row = (at, op) => [at, ...kinds.map((kind) => course.bytes[kind.index][op])];
-    return [...samples.map(({ at, op }) => row(at, op)), row(end, samples.at(-1)?.op ?? 0)];
+    const tops = samples.map(({ op }) => course.totals[op]);
+    for (const kind of kinds) {
+      const path = new Path2D();
+      samples.forEach(({ at, op }, i) => {
+        const [left, right] = [pen.x(at), pen.x(samples[i + 1]?.at ?? end)];
+        path.rect(left, pen.y(tops[i]), right - left, pen.bottom - pen.y(tops[i]));
+        tops[i] -= course.bytes[kind.index][op];
+      });
+      pen.fill(path, kind.name);
+    }
   };
-  // Plotters run in order, so this one draws over the filled series.
-  const marks = ({ drawingContext: context, plotArea: area, dygraph }) => {
-    drawPhases(context, area, dygraph, course.phases);
-    const y = dygraph.toDomYCoord(plan.budget);
-    dashedLine(context, [area.x, y], [area.x + area.w, y], 'budget');
-    label(context, `budget ${formatBytes(plan.budget)}`, area.x + 5, y - 6, 'budget');
-  };
-  const graph = plot(id, {
-    x: secondsAxis,
-    y: bytesAxis,
-    home: () => ({ file: rows([0, seconds]), dateWindow: [0, seconds], valueRange: [0, bytes * HEADROOM] }),
-    labels: ['time', ...kinds.map((kind) => kind.name)],
-    colors: kinds.map((kind) => styleOf(kind.name)),
-    stackedGraph: true,
-    stepPlot: true,
-    fillAlpha: 1,
-    plotter: [Dygraph.Plotters.fillPlotter, (event) => event.seriesIndex === 0 && marks(event)],
-    zoomCallback: (from, to) => graph.updateOptions({ file: rows([from, to]) }),
+  plot(id, {
+    x: { ...secondsAxis, range: [0, seconds] },
+    y: { ...bytesAxis, range: [0, bytes * HEADROOM] },
+    below: drawKinds,
+    above: (pen) => {
+      drawPhases(pen, course.phases);
+      if (report.capacity > 0) pen.level(report.capacity, `device ${formatBytes(report.capacity)}`, 'ink', 'right');
+      pen.level(plan.budget, `budget ${formatBytes(plan.budget)}`, 'budget');
+    },
     describe: (at) => {
       if (at < 0 || at > end || samples.length === 0) return null;
       const { op } = samples[lastAtMost(samples.map((sample) => sample.at), at)];
@@ -146,43 +83,31 @@ function plotLifetimes(report) {
   const times = ([begin, end]) => [after.moments[begin], after.moments[end]];
   const life = (value) => [value.stays[0][0], value.stays.at(-1)[1]];
 
-  const drawBands = (context, area, graph) => {
+  const drawBands = (pen) => {
     // One path for each colour, so that bands thinner than a pixel add up without seams.
     const paths = new Map(METHODS.map((method) => [method, { pale: new Path2D(), solid: new Path2D() }]));
     lifetimes.forEach((value, i) => {
-      const top = graph.toDomYCoord(floors[i + 1]);
-      const height = graph.toDomYCoord(floors[i]) - top;
+      const top = pen.y(floors[i + 1]);
+      const height = pen.y(floors[i]) - top;
       const add = (path, span) => {
-        const left = graph.toDomXCoord(after.moments[span[0]]);
-        const right = graph.toDomXCoord(after.moments[span[1]]);
+        const left = pen.x(after.moments[span[0]]);
+        const right = pen.x(after.moments[span[1]]);
         path.rect(left, top, Math.max(right - left, 1), height > 4 ? height - 1 : height);
       };
       const { pale, solid } = paths.get(value.method);
       add(pale, life(value));
       for (const stay of value.stays) add(solid, stay);
     });
-    context.save();
     for (const [method, { pale, solid }] of paths) {
-      context.fillStyle = styleOf(method);
-      context.globalAlpha = 0.28;
-      context.fill(pale);
-      context.globalAlpha = 1;
-      context.fill(solid);
+      pen.fill(pale, method, 0.28);
+      pen.fill(solid, method);
     }
-    context.restore();
-    drawPhases(context, area, graph, after.phases);
+    drawPhases(pen, after.phases);
   };
   plot('lifetimes', {
-    x: secondsAxis,
-    y: { ...bytesAxis, drawGrid: false },
-    home: () => ({
-      file: [[0, 0], [seconds, 0]],
-      dateWindow: [0, seconds],
-      valueRange: [0, (floors.at(-1) || 1024) * HEADROOM],
-    }),
-    labels: ['time', 'none'],
-    strokeWidth: 0,
-    underlayCallback: drawBands,
+    x: { ...secondsAxis, range: [0, seconds] },
+    y: { ...bytesAxis, grid: { show: false }, range: [0, (floors.at(-1) || 1024) * HEADROOM] },
+    below: drawBands,
     describe: (at, bytes) => {
       const value = bytes >= 0 && lifetimes[lastAtMost(floors, bytes)];
       if (!value) return null;
@@ -203,28 +128,15 @@ function plotCurve(report) {
   const fastest = Math.min(plan.unplannedSeconds, curve.at(-1).seconds);
   const margin = Math.max(curve[0].seconds - fastest, fastest / 20, 1e-9) / 8;
   plot('curve', {
-    x: bytesAxis,
-    y: secondsAxis,
-    home: () => ({
-      file: curve.map((point) => [point.peak, point.seconds]),
-      dateWindow: [0, peak.bytes * 1.04],
-      valueRange: [Math.max(0, fastest - margin), curve[0].seconds + 2 * margin],
-    }),
-    labels: ['peak', 'time'],
-    colors: [styleOf('accent')],
-    strokeWidth: 2,
-    drawPoints: true,
-    pointSize: 3,
-    highlightCircleSize: 5,
-    underlayCallback: (context, area, graph) => {
-      const lowest = graph.toDomXCoord(peaks[0]);
-      context.fillStyle = styleOf('page');
-      context.fillRect(area.x, area.y, lowest - area.x, area.h);
-      if (lowest - area.x > 80) label(context, 'out of reach', area.x + 5, area.y + area.h - 8, 'faint');
-      const x = graph.toDomXCoord(plan.budget);
-      dashedLine(context, [x, area.y], [x, area.y + area.h], 'budget');
-      const onLeft = x > area.x + area.w * 0.75;
-      label(context, `budget ${formatBytes(plan.budget)}`, x + (onLeft ? -5 : 5), area.y + 11, 'budget', onLeft ? 'right' : 'left');
+    x: { ...bytesAxis, range: [0, peak.bytes * 1.04] },
+    y: { ...secondsAxis, range: [Math.max(0, fastest - margin), curve[0].seconds + 2 * margin] },
+    columns: [peaks, curve.map((point) => point.seconds)],
+    lines: [{ colour: 'accent', point: 6 }],
+    below: (pen) => {
+      const lowest = pen.x(peaks[0]);
+      pen.fill(new Path2D(`M 0 0 H ${lowest} V ${pen.bottom} H 0`), 'page');
+      if (lowest - pen.left > 80) pen.label('out of reach', pen.left + 5, pen.bottom - 8, 'faint');
+      pen.post(plan.budget, `budget ${formatBytes(plan.budget)}`);
     },
     describe: (bytes) => {
       const distance = (point) => Math.abs(point.peak - bytes);
@@ -243,7 +155,8 @@ function plotAll(report) {
     seconds: Math.max(before.moments.at(-1), after.moments.at(-1)) || 1,
     bytes: Math.max(highest(before.totals), highest(after.totals)),
   };
-  if (plan.budget < 2 * scale.bytes) scale.bytes = Math.max(scale.bytes, plan.budget);
+  const near = [plan.budget, report.capacity].filter((bytes) => bytes < 2 * scale.bytes);
+  scale.bytes = Math.max(scale.bytes, ...near);
   plotMemory('before', report, before, scale);
   plotMemory('after', report, after, scale);
   plotLifetimes(report);

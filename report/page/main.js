@@ -35,6 +35,7 @@ function unpackMemory(memory) {
     lifetimes: records(memory.lifetimes),
     curve: records(memory.curve),
     holders: records(memory.holders),
+    largest: records(memory.largest),
     held: records(memory.held),
   };
 }
@@ -67,7 +68,7 @@ function keepPlotted(plotEach) {
   plotEach();
   matchMedia('(prefers-color-scheme: dark)').addEventListener('change', plotEach);
   // A frame may get its size only after this has run, and with no resize event.
-  new ResizeObserver(() => plots.forEach((graph) => graph.resize())).observe(document.body);
+  new ResizeObserver(() => plots.forEach((chart, id) => chart.setSize(sizeOf(id)))).observe(document.body);
 }
 
 function showProfile(report) {
@@ -79,7 +80,7 @@ function showProfile(report) {
     byId('times-only').hidden = false;
     return;
   }
-  for (const show of [showPeak, showHolders, showHalf, showCaptions, showHeld]) show(report);
+  for (const show of [showPeak, showHolders, showTarget, showLargest, showCaptions, showHeld]) show(report);
   keepPlotted(() => plotAll(report));
 }
 

@@ -25,7 +25,7 @@ function showHeader(report) {
 function showPeak({ memory: { peak }, ops, capacity }) {
   const op = ops[peak.op];
   byId('peak').append(
-    figure(formatBytes(peak.bytes), capacity > 0 ? `of ${formatBytes(capacity)}` : ''),
+    figure(formatBytes(peak.bytes), capacity > 0 ? `${peak.bytes > capacity ? 'over' : 'of'} the device's ${formatBytes(capacity)}` : ''),
     element('p', `Reached in ${op.phase}, by `, element('b', op.name), op.path ? ` in ${op.path}.` : '.'),
     element('p', `${formatBytes(peak.evictable)} of it (${formatShare(peak.evictable, peak.bytes)}) is only waiting for backward, so a plan can evict it.`),
   );
@@ -43,28 +43,41 @@ function showHolders({ memory: { peak, kinds, holders } }) {
   byId('holds').append(
     figure(formatShare(shares[0].bytes, peak.bytes), `${plural(shares[0].name)}, ${formatBytes(shares[0].bytes)}`),
     bar,
-    ...holders.slice(0, 3).map((module) => line(module.path, formatBytes(module.bytes))),
+    ...holders.slice(0, 3).map((module) => line(module.label, formatBytes(module.bytes))),
   );
 }
 
-function showHalf({ memory: { half, peak, swapsAlone } }) {
-  const change = formatChange(half.unplannedSeconds, half.seconds);
-  const times = `${formatSeconds(half.seconds)} a step instead of ${formatSeconds(half.unplannedSeconds)}`;
-  if (half.peak <= half.budget) {
-    byId('half').append(
+function showTarget({ memory: { target, overDevice, peak, swapsAlone } }) {
+  const change = formatChange(target.unplannedSeconds, target.seconds);
+  const times = `${formatSeconds(target.seconds)} a step instead of ${formatSeconds(target.unplannedSeconds)}`;
+  const card = byId('target');
+  card.append(element('h2', overDevice ? 'What fitting the device would cost' : 'What half would cost'));
+  if (target.peak <= target.budget) {
+    card.append(
       figure(change, 'step time'),
-      element('p', `Inside ${formatBytes(half.budget)}, the prediction is ${times}, with the same gradients.`),
+      element('p', `Inside ${formatBytes(target.budget)}, the prediction is ${times}, with the same gradients.`),
     );
   } else {
-    const lowest = `${formatBytes(half.peak)} (${formatShare(half.peak, peak.bytes)})`;
-    byId('half').append(
+    const lowest = `${formatBytes(target.peak)} (${formatShare(target.peak, peak.bytes)})`;
+    card.append(
       figure('Out of reach', ''),
       element('p', 'The lowest peak is ', element('b', lowest), `, at ${times} (${change}).`),
     );
   }
   if (swapsAlone) {
-    byId('half').append(element('p.hint', 'For a step this long, the page plans with swaps alone. A full plan may do better.'));
+    card.append(element('p.hint', 'For a step this long, the page plans with swaps alone. A full plan may do better.'));
   }
+}
+
+function showLargest({ memory: { largest } }) {
+  byId('largest').append(new Grid([
+    textColumn('tensor', 'type', flexible(150, 2)),
+    textColumn('made by', 'origin', flexible(150, 2)),
+    textColumn('module', 'module', flexible(140, 3)),
+    textColumn('source', 'source', flexible(110, 3)),
+    numberColumn('count', 'count', formatNumber, 70),
+    withBar(numberColumn('size', 'bytes', formatBytes, 120)),
+  ], largest).search('').node);
 }
 
 function showCaptions({ memory: { peak, plan, kinds, lifetimes } }) {

@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_RUNTIME_MEMORY_BUFFER_H_
 #define LOWTIDE_RUNTIME_MEMORY_BUFFER_H_
 
+#include <c10/core/ScalarType.h>
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
@@ -46,6 +47,9 @@ struct Buffer : std::enable_shared_from_this<Buffer> {
   std::optional<WeakStorage> storage;  // None for a spill that no op has met yet.
   int64_t bytes = 0;
   int64_t counted_bytes = 0;  // As the allocator rounds it.
+  // Of the tensor that it was first met in, for messages.
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  absl::InlinedVector<int64_t, 4> sizes;
 
   Place place = Place::kDevice;
   c10::DataPtr block;

@@ -87,6 +87,7 @@ absl::Status HostHeap::Grow(int64_t bytes) {
   arena.Add(0, slab_bytes);
   arenas_.push_back(std::move(arena));
   usage_.reserved_bytes += slab_bytes;
+  if (auto* tell = on_growth.load()) tell(usage_.reserved_bytes);
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_RUNTIME_MEMORY_HOST_HEAP_H_
 #define LOWTIDE_RUNTIME_MEMORY_HOST_HEAP_H_
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -21,6 +22,9 @@ namespace lowtide::core {
 class HostHeap {
  public:
   explicit HostHeap(Backend& backend) : backend_(backend) {}
+
+  // Is told of the bytes reserved whenever a slab is added. It must not allocate tensors.
+  static inline std::atomic<void (*)(int64_t)> on_growth = nullptr;
 
   // With no limit of the user's, it is this rank's share of what the host can spare.
   void Configure(std::optional<int64_t> limit_bytes, const std::string& dir);

@@ -144,6 +144,14 @@ BufferPtr Pager::Adopt(const c10::Storage& storage, Origin origin) {
   return buffer;
 }
 
+BufferPtr Pager::Adopt(const at::TensorBase& tensor, Origin origin) {
+  BufferPtr buffer = Adopt(tensor.storage(), origin);
+  if (!buffer) return nullptr;
+  buffer->dtype = tensor.scalar_type();
+  buffer->sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+  return buffer;
+}
+
 c10::Storage Pager::Clone(Buffer& buffer) {
   Borrow(buffer);
   const absl::Cleanup give_back = [&] { GiveBack(buffer, /*wrote=*/false); };

@@ -10,6 +10,7 @@
 #ifndef LOWTIDE_RUNTIME_MEMORY_PAGER_H_
 #define LOWTIDE_RUNTIME_MEMORY_PAGER_H_
 
+#include <ATen/core/TensorBase.h>
 #include <c10/core/Storage.h>
 
 #include <array>
@@ -72,6 +73,7 @@ class Pager final : private Alarm {
   };
   // Takes charge of the storage's memory. Null if that belongs to someone else.
   BufferPtr Adopt(const c10::Storage& storage, Origin origin);
+  BufferPtr Adopt(const at::TensorBase& tensor, Origin origin);
   // A new storage with the buffer's bytes, copied on the current stream.
   c10::Storage Clone(Buffer& buffer);
 

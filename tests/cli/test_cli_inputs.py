@@ -114,6 +114,34 @@ def test_a_file_may_hold_several_arguments(seen, tensors):
     assert seen(batch, method="table") == "[2] 2"
 
 
+def hugging_face_batch(x, y):
+    import tokenizers
+    import transformers
+
+    return transformers.BatchEncoding({"input": x, "labels": y}, encoding=tokenizers.Encoding())
+
+
+def test_a_batch_may_bring_its_target(lowtide, mlp, tensors):
+    x, y = torch.randn(8, 16), torch.randint(4, (8,))
+    apart = ["--input", tensors(x, "x.pt"), "--target", tensors(y, "y.pt")]
+    expected = lowtide.train(mlp, *apart, "--steps=2")["losses"]
+    for batch in [(x, y), [x, y], {"Label": y, "image": x}, hugging_face_batch(x, y)]:
+        assert lowtide.train(mlp, "--input", tensors(batch), "--steps=2")["losses"] == expected
+
+
+class Masked(nn.Linear):
+    def forward(self, x: Tensor, mask: Tensor | None = None):
+        return x @ self.weight
+
+
+def test_a_target_that_the_model_could_take_needs_the_loss_named(lowtide, save, tensors):
+    model, x, y = Masked(4, 4), torch.randn(8, 4), torch.randn(8, 4)
+    words = [save(model), "--input", tensors((x, y)), "--steps=1"]
+    assert "name the loss" in lowtide("train", *words, "--budget=1GiB").stderr
+    expected = nn.functional.mse_loss(model(x), y).item()
+    assert lowtide.train(*words, "--loss=mse")["losses"] == [pytest.approx(expected)]
+
+
 @pytest.mark.parametrize("form", ["slice", "npy", "fortran"])
 def test_a_files_tensor_arrives_unchanged(seen, tensors, tmp_path, form):
     values = torch.arange(12).reshape(4, 3)[2:]

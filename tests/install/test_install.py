@@ -34,8 +34,20 @@ tide = lowtide.limit(model, "50%", strict=True)
 assert all(torch.equal(gradient(), expected) for _ in range(4))
 assert tide.peak_bytes <= tide.profile.peak_bytes / 2
 with open("/proc/self/maps") as maps:
-    bundled = [line for line in maps if "libabsl_" in line or "liblowtide" in line]
-assert bundled and all(sys.prefix in line for line in bundled), bundled
+    files = {line.split()[-1] for line in maps}
+assert all(file.startswith(sys.prefix) for file in files if "liblowtide" in file), files
+assert not any("libabsl_" in file for file in files), files
+"""
+
+SCRIPT = """
+import torch
+nn = torch.nn
+model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(12)))
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(4):
+    optimizer.zero_grad()
+    model(torch.randn(4096, 8)).square().mean().backward()
+    optimizer.step()
 """
 
 
@@ -137,6 +149,10 @@ def environment_with_torch(folder):
 
 def check_main_job(programs, model, folder):
     call(programs / "python", "-c", LIMITED_RUN, cwd=folder)
+    (folder / "train.py").write_text(SCRIPT)
+    run = [programs / "lowtide", "run", "--budget=50%", "--report=run.html", "train.py"]
+    call(*run, cwd=folder)
+    assert "uPlot" in (folder / "run.html").read_text()
     arguments = ["--input", "1024x64", "--budget", "50%", "--verify", "--json"]
     result = json.loads(call(programs / "lowtide", "train", model, *arguments, cwd=folder))
     assert result["identical"]
@@ -144,8 +160,10 @@ def check_main_job(programs, model, folder):
 
 
 @pytest.mark.slow
-def test_a_wheel(model, tmp_path):
-    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+def test_a_wheel_from_the_source_package(model, tmp_path):
+    call("uv", "build", "--system-certs", "--sdist", "--out-dir", tmp_path, ROOT)
+    (source,) = tmp_path.glob("lowtide-*.tar.gz")
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
     programs, packages = environment_with_torch(tmp_path / "venv")
     call(programs / "pip", "install", "--no-index", *tmp_path.glob("lowtide-*.whl"))
     check_main_job(programs, model, tmp_path)
@@ -153,9 +171,12 @@ def test_a_wheel(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_git_url(model, tmp_path):
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_git_url(installer, model, tmp_path):
     programs, _ = environment_with_torch(tmp_path / "venv")
-    call(programs / "pip", "install", f"git+{ROOT.as_uri()}", cwd=tmp_path)
+    uv = ["uv", "pip", "install", "--system-certs", "--no-cache", "--python", programs / "python"]
+    install = uv if installer == "uv" else [programs / "pip", "install"]
+    call(*install, f"git+{ROOT.as_uri()}", cwd=tmp_path)
     check_main_job(programs, model, tmp_path)
     version = call(programs / "python", "-c", "import torch; print(torch.__version__)")
     assert version.strip() == torch.__version__

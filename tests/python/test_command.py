@@ -44,6 +44,18 @@ def test_what_is_no_model_is_refused(model, advice):
     assert "Traceback" not in done.stderr
 
 
+def test_a_data_loaders_batch_brings_its_target(tmp_path):
+    x, y = batch().cpu(), torch.randint(WIDTH, (ROWS * SCALE,))
+    torch.save([x, y], tmp_path / "batch.pt")
+    words = ["train", f"{NETS}:net", "--input", tmp_path / "batch.pt", "--budget=1GiB", "--json"]
+    output = subprocess.check_output([sys.executable, "-m", "lowtide", *words, "--device=cpu"])
+    torch.manual_seed(0)
+    model = net().cpu()
+    torch.manual_seed(0)
+    expected = torch.nn.functional.cross_entropy(model(x), y).item()
+    assert json.loads(output)["losses"][0] == pytest.approx(expected)
+
+
 FAILS_ONCE_SAVED = """
 import os, torch
 class Net(torch.nn.Module):

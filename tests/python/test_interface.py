@@ -213,3 +213,26 @@ def test_limits_and_plans_print_their_figures(tmp_path):
     tide.plan.save(tmp_path / "plan.json")
     assert tide.profile.text(tmp_path / "plan.json") == tide.profile.text(tide.plan)
     tide.remove()
+
+
+def test_a_limited_model_can_be_profiled_and_advised_on():
+    model = net()
+
+    def make_step(rows):
+        return lambda: loss_of(model(batch(rows))).backward()
+
+    expected = lowtide.profile(make_step(512)).peak_bytes
+    tide = lowtide.limit(model, "50%")
+    make_step(512)()
+    assert lowtide.profile(make_step(512)).peak_bytes == pytest.approx(expected, rel=0.05)
+    advice = lowtide.advise(make_step, batches=range(128, 1025, 128), budget="1GiB")
+    assert advice.predict(512).peak_bytes == pytest.approx(expected, rel=0.05)
+    for _ in range(2):
+        make_step(512)()
+    assert tide.plan.budget_bytes < 0.6 * expected
+    tide.remove()
+
+
+@pytest.mark.parametrize("name", lowtide.__all__)
+def test_every_public_name_has_help(name):
+    assert getattr(lowtide, name).__doc__

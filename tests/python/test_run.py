@@ -39,14 +39,20 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", ["loop", "trainer", "ranks"])
-def test_a_script_has_the_same_losses_at_a_third_of_its_peak(name, tmp_path):
+QUICK = [("loop", 0), ("loop", 2), ("trainer", 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        pytest.param(name, ranks, marks=[] if (name, ranks) in QUICK else pytest.mark.slow)
+        for name in ["loop", "trainer", "sft", "lightning", "diffusion", "vision"]
+        for ranks in [0, 2]
+    ],
+)
+def test_a_script_has_the_same_losses_at_a_third_of_its_peak(name, ranks, tmp_path):
     def command():
-        return [
-            *(torchrun(1 if ON_GPU else 2) if name == "ranks" else [sys.executable]),
-            SCRIPTS,
-            name,
-        ]
+        return [*(torchrun(1 if ON_GPU else ranks) if ranks else [sys.executable]), SCRIPTS, name]
 
     plain = json.loads(call(*command()).stdout.splitlines()[-1])
     budget = plain["peak"] // 3

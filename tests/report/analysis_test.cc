@@ -9,6 +9,7 @@
 #include "report/choices.h"
 #include "report/course.h"
 #include "report/diff.h"
+#include "report/holders.h"
 #include "report/memory.h"
 #include "report/modules.h"
 #include "report/times.h"
@@ -81,17 +82,29 @@ TEST(Modules, OnlyBlocksThatRunTheSameOpsAreFolded) {
   EXPECT_EQ(tree.modules[2].total.saved_bytes, 40 * kMiB);
 }
 
-TEST(Modules, OnlyALargeHolderOfThePeakIsSplit) {
-  Graph graph = ExampleProfile(6).graph;
+// With a block in each of `modules`, whose values have no names.
+std::vector<std::string> HoldersOf(const std::vector<std::string>& modules) {
+  Graph graph = ExampleProfile(static_cast<int>(modules.size())).graph;
   for (Value& value : graph.values) value.name.clear();
-  const std::vector<std::string> modules = {"a.x", "a.y", "b.x", "b.y", "b.y", "b"};
   for (size_t i = 0; i < modules.size(); ++i) graph.ops[i].module = modules[i];
-  const ModuleTree tree = RollUp(graph);
+  const ModuleTree tree = RollUpFolded(graph);
   std::vector<std::string> holders;
-  for (const Holder& holder : PeakHolders(tree)) {
-    holders.push_back(absl::StrCat(tree.modules[holder.module].path, " ", holder.bytes / kMiB));
+  for (const Holder& holder : PeakHolders(tree, PeakTensors(graph, tree))) {
+    holders.push_back(absl::StrCat(holder.label, " ", holder.bytes / kMiB));
   }
-  EXPECT_THAT(holders, ElementsAre("a 20", "b.y 20", "b 11", "b.x 10", " 6"));
+  return holders;
+}
+
+TEST(Holders, OnlyALargeOneIsSplit) {
+  EXPECT_THAT(HoldersOf({"a.x", "a.y", "b.x", "b.y", "b.y", "b"}),
+              ElementsAre("a 20", "b.y 20", "b 11", "b.x 10", "parameter u8[1048576] 6"));
+}
+
+TEST(Holders, ThePartsOfARepeatedBlockAreRankedWhole) {
+  EXPECT_THAT(HoldersOf({"h.0.attn.q", "h.0.mlp.up", "h.0.mlp.down", "h.1.attn.q", "h.1.mlp.up",
+                         "h.1.mlp.down", ""}),
+              ElementsAre("h.[0-1].mlp 40", "h.[0-1].attn 20", "aten::mm u8[10485760] 10",
+                          "parameter u8[1048576] 7", "gradient u8[1048576] 1"));
 }
 
 TEST(Modules, DepthIsLimited) {

@@ -40,28 +40,7 @@ def column(page, position):
     return page.locator(f"#table .rows .row > :nth-child({position})")
 
 
-def test_the_first_screen_answers_three_questions(show, chain, run):
-    page = show(chain())
-    half = run("plan", chain(), "--budget", "50%", "--json")
-    cost = half["step_seconds"] / half["unplanned_step_seconds"] - 1
-    expect(page.locator("#peak .figure")).to_contain_text("136 MiB")
-    expect(page.locator("#holds .figure")).to_have_text("88%activations, 120 MiB")
-    expect(page.locator("#holds .line").first).to_contain_text("net.[0-11]")
-    expect(page.locator("#half .figure")).to_contain_text(f"{cost:+.1%}")
-    for name in ["peak", "holds", "half", "before", "after"]:
-        expect(page.locator(f"#{name}")).to_be_in_viewport(ratio=1)
-
-
-def test_half_may_be_out_of_reach(show, chain):
-    expect(show(chain(2)).locator("#half .figure")).to_have_text("Out of reach")
-
-
-def test_the_charts_show_the_plan_that_is_given(show, chain, run):
-    run("plan", chain(), "--budget", "100MiB", "--strategy", "swap", "-o", "plan.json")
-    page = show(chain(), "--plan", "plan.json")
-    expect(page.locator("#after-caption")).to_contain_text("Planned for 100 MiB")
-    expect(page.locator("#method-legend")).to_contain_text("swap")
-    expect(page.locator("#method-legend")).not_to_contain_text("recompute")
+def pixels(page, chart, colour):
     count_pixels = """(canvas, colour) => {
         const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext('2d');
         copy.drawImage(canvas, 0, 0);
@@ -70,14 +49,45 @@ def test_the_charts_show_the_plan_that_is_given(show, chain, run):
         const view = new DataView(data.buffer);
         return data.filter((_, i) => i % 4 === 0 && view.getUint32(i) >>> 8 === wanted).length;
     }"""
+    return page.locator(f"#{chart} canvas").first.evaluate(count_pixels, colour)
 
-    def pixels(chart, colour):
-        return page.locator(f"#{chart} canvas").first.evaluate(count_pixels, colour)
 
-    assert pixels("before", "activation") > pixels("after", "activation") > 1000
-    assert pixels("lifetimes", "swap") > 100
-    assert pixels("lifetimes", "recompute") == 0
-    assert pixels("curve", "accent") > 100
+def test_the_first_screen_answers_three_questions(show, chain, run):
+    page = show(chain())
+    half = run("plan", chain(), "--budget", "50%", "--json")
+    cost = half["step_seconds"] / half["unplanned_step_seconds"] - 1
+    expect(page.locator("#peak .figure")).to_contain_text("136 MiB")
+    expect(page.locator("#holds .figure")).to_have_text("88%activations, 120 MiB")
+    expect(page.locator("#holds .line").first).to_contain_text("net.[0-11]")
+    expect(page.locator("#target .figure")).to_contain_text(f"{cost:+.1%}")
+    for name in ["peak", "holds", "target", "before", "after"]:
+        expect(page.locator(f"#{name}")).to_be_in_viewport(ratio=1)
+
+
+def test_a_step_that_is_over_its_device_is_planned_for_that(show, chain):
+    page = show(chain(change=lambda profile: profile["device"].update(capacity_bytes=100 * 2**20)))
+    expect(page.locator("#peak .figure")).to_have_text("136 MiBover the device's 100 MiB")
+    expect(page.locator("#target")).to_contain_text("What fitting the device would cost")
+    expect(page.locator("#after-caption")).to_contain_text("Planned for 92.0 MiB")
+    expect(page.locator("#largest .rows .row").first).to_contain_text("u8[10485760]aten::mm")
+    assert pixels(page, "before", "ink") > 100
+    assert pixels(show(chain()), "before", "ink") == 0
+
+
+def test_half_may_be_out_of_reach(show, chain):
+    expect(show(chain(2)).locator("#target .figure")).to_have_text("Out of reach")
+
+
+def test_the_charts_show_the_plan_that_is_given(show, chain, run):
+    run("plan", chain(), "--budget", "100MiB", "--strategy", "swap", "-o", "plan.json")
+    page = show(chain(), "--plan", "plan.json")
+    expect(page.locator("#after-caption")).to_contain_text("Planned for 100 MiB")
+    expect(page.locator("#method-legend")).to_contain_text("swap")
+    expect(page.locator("#method-legend")).not_to_contain_text("recompute")
+    assert pixels(page, "before", "activation") > pixels(page, "after", "activation") > 1000
+    assert pixels(page, "lifetimes", "swap") > 100
+    assert pixels(page, "lifetimes", "recompute") == 0
+    assert pixels(page, "curve", "accent") > 100
 
 
 def test_a_chart_zooms_and_names_the_op_under_the_pointer(show, chain):
@@ -187,9 +197,9 @@ def test_advice_is_plotted_and_its_names_stay_text(show, tmp_path):
     expect(page.locator("#setting")).to_contain_text(HOSTILE[0])
     expect(page.locator("#advice-legend")).to_contain_text(HOSTILE[1])
     expect(page.locator("#advice-methods .rows .row")).to_have_count(5)
-    for chart, shown in [("throughput", "/s"), ("memory", "iB")]:
+    for chart in ["throughput", "memory"]:
         expect(page.locator(f"#advice-{chart}")).to_be_in_viewport(ratio=1)
         page.locator(f"#advice-{chart}").hover()
         expect(page.locator("#tooltip")).to_contain_text(HOSTILE[1])
-        expect(page.locator(f"#advice-{chart}")).to_contain_text(shown)
+        assert pixels(page, f"advice-{chart}", "ink") > 100
     assert page.evaluate("window.ran") is None
