@@ -5,7 +5,7 @@ option(LOWTIDE_TORCH "Build the parts that need LibTorch" ON)
 option(LOWTIDE_PYTHON "Build the Python package, if Python's headers are there" ON)
 option(LOWTIDE_TESTS "Build the C++ tests" OFF)
 option(LOWTIDE_WERROR "Treat warnings as errors" OFF)
-option(LOWTIDE_UNITY "Compile each part that needs LibTorch, and each test, as one file" OFF)
+option(LOWTIDE_UNITY "Compile each folder as one file" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -34,7 +34,7 @@ target_compile_options(lowtide_common INTERFACE
   -Wall -Wextra -fno-semantic-interposition $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
 target_link_libraries(lowtide_common INTERFACE lowtide_libraries)
 
-# Headers are most of what the compiler reads, so two sets are precompiled: graph's for the code
+# Headers are most of what the compiler reads, so two sets are precompiled: base's for the code
 # without LibTorch, and runtime's for the code with it. Abseil's containers and statuses stay
 # out, as GCC would lose the pragma with which they silence a false warning.
 set(plain_headers
@@ -59,22 +59,21 @@ function(lowtide_part name)
   set(LOWTIDE_OBJECTS ${LOWTIDE_OBJECTS} $<TARGET_OBJECTS:lowtide_${name}> PARENT_SCOPE)
 endfunction()
 
-lowtide_part(graph)
-lowtide_part(planner lowtide_graph)
-lowtide_part(partition lowtide_planner)
-lowtide_part(cost lowtide_planner)
-lowtide_part(advice lowtide_cost)
-lowtide_part(report lowtide_advice)
-lowtide_precompile("${plain_headers}" graph planner partition cost advice report)
-include(report/embed.cmake)
-include(cost/embed.cmake)
-# Training spends its time in this file's loops, which these flags let the compiler vectorize.
-set_source_files_properties(cost/network.cc PROPERTIES
-  COMPILE_OPTIONS "-O3;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
-
-# Each file would otherwise instantiate the same templates of LibTorch's or GoogleTest's.
+# Each file would otherwise instantiate the same templates of the libraries'.
 set(CMAKE_UNITY_BUILD ${LOWTIDE_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+lowtide_part(base)
+lowtide_part(graph lowtide_base)
+lowtide_part(planner lowtide_graph)
+lowtide_part(predict lowtide_planner)
+lowtide_part(report lowtide_predict)
+lowtide_precompile("${plain_headers}" base graph planner predict report)
+include(report/embed.cmake)
+include(predict/cost/embed.cmake)
+# Training spends its time in this file's loops, which these flags let the compiler vectorize.
+set_source_files_properties(predict/cost/network.cc PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
 
 if(LOWTIDE_TORCH)
   if(NOT TORCH_ROOT)
@@ -86,11 +85,11 @@ if(LOWTIDE_TORCH)
   include(cmake/Cuda.cmake)
 
   lowtide_part(runtime lowtide_planner lowtide::torch lowtide::cuda)
-  lowtide_part(profiler lowtide_runtime lowtide_advice)
-  lowtide_part(govern lowtide_profiler)
+  lowtide_part(profiler lowtide_runtime lowtide_predict)
+  lowtide_part(govern lowtide_profiler lowtide_report)
   lowtide_part(models lowtide_profiler)
-  lowtide_part(api lowtide_govern lowtide_report)
-  lowtide_part(cli lowtide_models lowtide_govern lowtide_report)
+  lowtide_part(api lowtide_govern)
+  lowtide_part(cli lowtide_models lowtide_govern)
   lowtide_precompile("${torch_headers}" runtime profiler govern models api cli)
   target_compile_definitions(lowtide_cli PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
 

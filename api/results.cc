@@ -1,15 +1,16 @@
 // The public interface to profiles and plans. None of it needs a device.
 
 #include "api/access.h"
+#include "base/units.h"
 #include "graph/format.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "lowtide/lowtide.h"
-#include "planner/buckets.h"
 #include "planner/planner.h"
+#include "predict/buckets.h"
 #include "report/diff.h"
 #include "report/gradients.h"
 #include "report/report.h"
+#include "report/shortfall.h"
 #include "report/terminal.h"
 #include "report/torch_trace.h"
 
@@ -90,7 +91,7 @@ void Profile::Report(const std::string& path, const std::optional<Plan>& plan) c
 Plan MakePlan(const Profile& profile, const std::string& budget, const PlanOptions& options) {
   const core::Profile& data = *Access::Data(profile);
   const core::BudgetSpec spec = OrThrow(core::ParseBudget(budget));
-  return Access::Own(OrThrow(core::MakePlan(
+  return Access::Own(OrThrow(core::PlanOrExplain(
       data, {.budget_bytes = spec.Resolve(core::PeakBytes(data), data.device.capacity_bytes),
              .strategy = OrThrow(core::ParseName<core::Strategy>(options.strategy)),
              .host_limit_bytes = core::ParseHostLimit(options.host_limit)})));

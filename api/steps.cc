@@ -8,8 +8,8 @@
 #include <filesystem>
 
 #include "api/access.h"
+#include "base/units.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "profiler/op_bench.h"
 #include "profiler/profiler.h"
 #include "report/progress.h"

@@ -1,9 +1,5 @@
 """Checks `lowtide.advise` against real steps of the example models.
 
-    python bench/advice.py -o build/bench                   # full size, on a GPU
-    python bench/advice.py -o build/bench --caps 24         # as on a GPU of 24 GiB
-    python bench/advice.py -o build/bench --size small      # on a CPU, which cannot run out
-
 A step is forward, the loss, backward and AdamW. The advice comes from batches of 4, 8 and 12.
 
     at 96        the predicted peak and throughput over the measured ones
@@ -25,8 +21,11 @@ from pathlib import Path
 import torch
 
 import lowtide
-from measure import EXAMPLES, GIB, Example, Result, Results, Sample, Workload
+from bench.measure import GIB, Result, Results, Sample, Training
+from bench.workloads import find
 
+MODELS = ["bert", "gpt2", "swin"]
+SIZE = "full"
 FAR_BATCH = 96
 HOST_LIMIT = "16GiB"
 CPU_BUDGET = "48MiB"
@@ -37,23 +36,13 @@ LIMIT_SHARE = 1.2
 NEARBY_SHARES = [0.7, 1.4]
 
 
-class Training(Workload):
-    def __init__(self, example: Example, device: str) -> None:
-        super().__init__(example, device)
-        self.device = device
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
-
-    def step(self) -> None:
-        self.loss().backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
+class Resizable(Training):
     def at(self, batch: int) -> Callable[[], None]:
-        example = self.example
+        example, device = self.example, "cuda" if self.gpu else "cpu"
         self.optimizer.zero_grad()
         self.batch = (
-            example.input.with_batch(batch).make(self.device),
-            example.target.with_batch(batch).make(self.device) if example.target else None,
+            example.input.with_batch(batch).make(device),
+            example.target.with_batch(batch).make(device) if example.target else None,
         )
         return self.step
 
@@ -92,7 +81,7 @@ def compare(estimate: lowtide.Estimate, sample: Sample | None) -> Result:
     }
 
 
-def check(work: Training, path: Path, add: Callable[[str, Result], None]) -> None:
+def check(work: Resizable, path: Path, add: Callable[[str, Result], None]) -> None:
     start = time.perf_counter()
     advice = lowtide.advise(
         work.at, budget="auto" if work.gpu else CPU_BUDGET, host_limit=HOST_LIMIT
@@ -129,28 +118,23 @@ def check(work: Training, path: Path, add: Callable[[str, Result], None]) -> Non
     add("sweep", {"best_method": best[0], "best_batch": best[1], "advised_over_best": share})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="*", default=["bert", "gpt2", "swin"])
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
-    parser.add_argument("--size", choices=list(EXAMPLES), default="full")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--caps", nargs="+", type=float, default=[0], help="in GiB; 0 is the whole device"
     )
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no model after this")
-    args = parser.parse_args()
-    device = "cuda" if args.size == "full" else "cpu"
-    results = Results(args.output / "advice.json", device)
+
+
+def run(args: argparse.Namespace) -> None:
+    results, device = Results(args), args.device
     end = time.monotonic() + args.seconds
 
     def check_model(name: str, cap: float) -> None:
-        example = EXAMPLES[args.size][name]
+        example = find(name, args.size)
         if name == "gpt2" and device == "cuda":
             # 96 sequences of 1,024 tokens would take 250 GiB.
             example = replace(example, input=replace(example.input, shape=(12, 256)))
-        work = Training(example, device)
+        work = Resizable(example, device)
         with work.capped(cap * GIB) if cap else contextlib.nullcontext():
             check(
                 work,
@@ -165,7 +149,3 @@ def main() -> None:
                     check_model(name, cap)
             except Exception:
                 traceback.print_exc()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,5 @@
 """Measures Lowtide with torch.compile, beside the compiler's own ways to save memory.
 
-    python bench/compiled.py -o build/bench                        # full size, on a GPU
-    python bench/compiled.py gpt2 -o build/bench --size small      # on a CPU
-
 Every block is compiled by itself, for Lowtide and for its peers alike. The parts:
 
     peers       Lowtide at the peak of each peer
@@ -12,7 +9,7 @@ Every block is compiled by itself, for Lowtide and for its peers alike. The part
     startup     the time that the first steps add, with empty caches and with a saved plan
 
 Each case is a process. They compile side by side and take turns on the device, and the others are
-paused while one is measured.
+paused while one is measured. A model may name parts of its own, as in gpt2:peers,half.
 """
 
 import argparse
@@ -33,10 +30,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from measure import EXAMPLES, GIB, Example, Result, Results, Workload
-from turns import Job, Turn, run_jobs
+from bench.measure import GIB, Result, Results, Workload
+from bench.turns import Job, Turn, run_jobs
+from bench.workloads import Example, find
 
 MODELS = ["gpt2", "bert", "llama", "resnet50"]
+SIZE = "full"
 PARTS = ["peers", "half", "whole", "gradients", "startup"]
 PEERS = {"budget 0.5": 0.5, "budget 0.2": 0.2, "checkpoint": None}
 # Lowtide measures two steps, compiles, measures two more, and times two.
@@ -237,26 +236,21 @@ def summarize(rows: list[Result]) -> None:
             print(f"{key}, {ours} / {theirs}: {shown}  mean {mean:.3f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="*", default=MODELS, help="each NAME or NAME:PART,PART")
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
-    parser.add_argument("--size", choices=list(EXAMPLES), default="full")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divides the batch")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=max(3 * (os.cpu_count() or 1) // 4, 1))
     parser.add_argument("--seconds", type=float, default=3600, help="the time limit")
     parser.add_argument("--cache", type=Path, help="keeps the shared compiler cache between runs")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     folder = args.output / "compiled"
     folder.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         jobs: dict[tuple[str, str], Job] = {}
         for model, _, parts in (each.partition(":") for each in args.models):
-            example = shrunk(EXAMPLES[args.size][model], args.shrink)
+            example = shrunk(find(model, args.size), args.shrink)
             name = partial(stem, folder, model)
             with torch.device("meta"):
                 example.builder()  # Imports its library, once for all the processes.
@@ -272,12 +266,11 @@ def main() -> None:
                     [(model, label) for label in needs],
                     args.cache if args.cache and case.cache == "shared" else cache,
                 )
-        device = "cuda" if args.size == "full" else "cpu"
         # Only a process that has not used CUDA can fork, so this one learns the card's name late.
-        with contextlib.redirect_stdout(None):
-            results = Results(args.output / "compiled.json", "cpu")
-        results.device = "no case has finished"
-        for (model, label), result in run_jobs([*jobs.values()], device, args.jobs, args.seconds):
+        results = Results(args, device=args.device)
+        for (model, label), result in run_jobs(
+            [*jobs.values()], args.device, args.jobs, args.seconds
+        ):
             results.device = result.pop("device", results.device)
             if "peak_bytes" in result:
                 result["peak_gib"] = result["peak_bytes"] / GIB
@@ -285,7 +278,3 @@ def main() -> None:
     add_distances(results, folder)
     print(results.device)
     summarize(results.rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,6 @@
 """Step time against peak memory: Lowtide beside PyTorch's own ways to save memory, in one run.
 
-    python bench/curves.py -o build/bench                   # full size, on a GPU
-    python bench/curves.py -o build/bench --size small      # on a CPU
-    python bench/curves.py unet t5 -o build/bench           # two models that were not tuned on
-
-It writes curves.json and curves.png. The parts:
+It also draws curves.png. More models: unet, t5, whisper and qwen. The parts:
 
     shares    `limit` at shares of the plain peak
     peers     each peer, then `limit` with that peer's peak as its budget
@@ -20,17 +16,18 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import lowtide
-from curves_report import report
-from measure import EXAMPLES, GIB, MODELS, Result, Results, Sample, Workload, typical
-from peers import CHECKPOINTS, PEERS
-from unseen import UNSEEN
+from bench.curves_report import report
+from bench.measure import GIB, Result, Results, Sample, Workload, typical
+from bench.peers import CHECKPOINTS, PEERS
+from bench.workloads import FIVE, find
 
+MODELS = FIVE
+SIZE = "full"
 PARTS = ["shares", "peers", "link", "capped", "exact"]
 GPU_PARTS = {"link", "capped"}
 SAMPLED_GRADIENTS = 4096  # From each parameter.
@@ -137,7 +134,7 @@ class Contest:
         self.results.add(self.name, "capped", row | {"peak_of_budget": peak_bytes / self.half})
 
     def exact(self) -> None:
-        torch.use_deterministic_algorithms(True, warn_only=self.name in UNSEEN["full"])
+        torch.use_deterministic_algorithms(True, warn_only=self.name not in FIVE)
         try:
             plain = self.work.gradients()
             with self.limited(self.half):
@@ -149,39 +146,26 @@ class Contest:
         self.results.add(self.name, "exact", {"identical": identical})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
-    parser.add_argument("--size", choices=list(EXAMPLES), default="full")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shares", nargs="+", type=float, default=[0.9, 0.5])
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    args = parser.parse_args()
-    examples = EXAMPLES[args.size] | UNSEEN[args.size]
-    if unknown := [name for name in args.models if name not in examples]:
-        parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(examples)}")
-    device = "cuda" if args.size == "full" else "cpu"
+
+
+def run(args: argparse.Namespace) -> bool:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Hopper's default, made explicit.
 
-    results = Results(args.output / "curves.json", device)
+    results = Results(args)
     for name in args.models:
         torch.backends.cudnn.benchmark = name == "unet"
-        contest = Contest(name, Workload(examples[name], device), results)
+        contest = Contest(name, Workload(find(name, args.size), args.device), results)
         peers = [peer for peer in args.peers if name in MODELS or peer in CHECKPOINTS]
         arguments = {"shares": [args.shares], "peers": [peers]}
         for part in args.parts:
-            if device == "cpu" and part in GPU_PARTS:
+            if args.device == "cpu" and part in GPU_PARTS:
                 continue
             try:
                 getattr(contest, part)(*arguments.get(part, []))
             except (torch.OutOfMemoryError, lowtide.BudgetError) as error:
                 results.add(name, part, {"failed": str(error)})
         del contest
-    raise SystemExit(0 if report(results.path) else 1)
-
-
-if __name__ == "__main__":
-    main()
+    return not report(results.path)

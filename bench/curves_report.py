@@ -1,15 +1,11 @@
-"""Sums up and draws what bench/curves.py measured.
-
-python bench/curves_report.py build/bench/curves.json
-"""
+"""Sums up and draws what `curves` measured."""
 
 import json
-import sys
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from peers import PEERS
+from bench.peers import PEERS
 
 Row = dict[str, Any]
 
@@ -95,7 +91,3 @@ def draw(models: dict[str, dict[str, Row]], device: str, path: Path) -> None:
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
     figure.savefig(path, dpi=130)
-
-
-if __name__ == "__main__":
-    raise SystemExit(0 if report(Path(sys.argv[1])) else 1)

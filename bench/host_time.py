@@ -1,6 +1,6 @@
 """The time that following a plan adds on the host, which a step that waits for its host pays.
 
-    scripts/mock-gpu python bench/host_time.py bert swin
+    scripts/mock-gpu python -m bench host_time
 
 Lowtide plans with the mock GPU's guessed kernel times. Kernels then take no time, so that a step
 is all host, and followed steps take turns with plain ones.
@@ -10,14 +10,15 @@ import argparse
 import ctypes
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 
 import lowtide
-from measure import EXAMPLES, GIB, MODELS, Result, Results, Workload
+from bench.measure import GIB, Result, Results, Workload
+from bench.workloads import find
 
+MODELS = ["bert", "swin", "whisper", "qwen"]
 SETTLING_STEPS = 8
-# A share of the plain peak, and a host limit. Steps skim only if that has room for all they save.
-SETTINGS = {"90%": (0.9, 64 * GIB), "50%": (0.5, 64 * GIB), "90%, no skimming": (0.9, 4 * GIB)}
+SHARES = [1.1, 0.9, 0.5]  # Of the plain peak.
+HOST_LIMIT = 64 * GIB
 
 
 def race(work: Workload, tide: lowtide.Limit, rounds: int) -> Result:
@@ -32,33 +33,27 @@ def race(work: Workload, tide: lowtide.Limit, rounds: int) -> Result:
     return {"time": middle, "quartiles": f"{low:.3f}..{high:.3f}", "plain_seconds": plain_seconds}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=60)
-    args = parser.parse_args()
+    parser.add_argument("--shares", nargs="+", type=float, default=SHARES)
+
+
+def run(args: argparse.Namespace) -> None:
     set_slowness: Callable[[ctypes.c_double], int] | None = getattr(
         ctypes.CDLL(None), "mockSetSlowness", None
     )
     if set_slowness is None:
-        parser.error("this needs the mock GPU; put scripts/mock-gpu in front of the command")
+        raise SystemExit("This needs the mock GPU. Put scripts/mock-gpu in front of the command.")
 
-    results = Results(args.output / "host_time.json", "cuda")
+    results = Results(args)
     for name in args.models:
-        work = Workload(EXAMPLES["full"][name], "cuda")
+        work = Workload(find(name, "full"), "cuda")
         peak_bytes = work.sample().peak_bytes
-        for label, (share, host_limit) in SETTINGS.items():
+        for share in args.shares:
             set_slowness(ctypes.c_double(1))
-            tide = lowtide.limit(work.model, int(share * peak_bytes), host_limit=host_limit)
+            tide = lowtide.limit(work.model, int(share * peak_bytes), host_limit=HOST_LIMIT)
             for _ in range(SETTLING_STEPS):
                 work.seconds(work.step)
             set_slowness(ctypes.c_double(0))
-            results.add(name, label, race(work, tide, args.rounds))
+            results.add(name, f"{share:.0%}", race(work, tide, args.rounds))
             tide.remove()
-
-
-if __name__ == "__main__":
-    main()

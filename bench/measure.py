@@ -3,34 +3,31 @@
 Nothing here asks Lowtide: times come from the wall clock, and peaks from PyTorch's allocator.
 """
 
+import argparse
 import contextlib
 import gc
 import json
+import os
 import statistics
-import sys
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import lowtide
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from models.examples import EXAMPLES, Example
-
-__all__ = ["EXAMPLES", "GIB", "MODELS", "Example", "Result", "Results", "Sample", "Workload"]
+from bench.workloads import Example
 
 GIB = 2**30
-MODELS = ["gpt2", "bert", "llama", "resnet50", "swin"]
 Result = dict[str, Any]
 
 # The classes that users checkpoint or compile one by one.
 _BLOCKS = {
     *("GPT2Block", "BertLayer", "LlamaDecoderLayer", "T5Block"),
+    *("WhisperEncoderLayer", "WhisperDecoderLayer", "Qwen2DecoderLayer"),
     *("Bottleneck", "SwinTransformerBlock", "UnetBasicBlock", "UnetUpBlock"),
 }
 
@@ -140,16 +137,36 @@ class Workload:
         return peak + sum(tensor.nbytes for tensor in there if tensor is not None)
 
 
+class Training(Workload):
+    """A step includes the optimizer."""
+
+    def __init__(self, example: Example, device: str, optimizer: Any = torch.optim.AdamW) -> None:
+        super().__init__(example, device)
+        self.optimizer = optimizer(self.model.parameters(), lr=1e-5)
+
+    def step(self) -> None:
+        self.loss().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def command(*words: object, **variables: str) -> Result:
+    """What `lowtide` says as JSON. It may have failed after that, as when two runs differ."""
+    line = ["lowtide", *map(str, words), "--json"]
+    done = subprocess.run(line, env=os.environ | variables, stdout=subprocess.PIPE, check=False)
+    if not done.stdout:
+        done.check_returncode()
+    return dict(json.loads(done.stdout))
+
+
 class Results:
     """Rows of figures, printed and saved as they come, so that a run cut short keeps them."""
 
-    def __init__(self, path: Path, device: str) -> None:
-        """`device` is "cpu", "cuda", or a card's name, for a process that must not start CUDA."""
-        self.path = path
-        self.device = torch.cuda.get_device_name() if device == "cuda" else device
-        self.device = self.device.replace("cpu", "CPU")
+    def __init__(self, args: argparse.Namespace, device: str = "") -> None:
+        """A process that must not start CUDA names its `device`."""
+        self.path = args.output / f"{args.name}.json"
+        self.device = device or ("CPU" if args.device == "cpu" else torch.cuda.get_device_name())
         self.rows: list[Result] = []
-        path.parent.mkdir(parents=True, exist_ok=True)
         print(self.device, flush=True)
 
     def add(self, model: str, label: str, figures: Result) -> None:

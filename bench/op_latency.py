@@ -1,8 +1,5 @@
 """Times ops of random shapes, as a data set for `lowtide cost`.
 
-    python bench/op_latency.py -o build/bench --seconds 30
-    python bench/op_latency.py -o build/bench --seconds 5 --device cpu   # small shapes, as a check
-
 It writes op_latency.csv, a row at a time. Times are the device's alone, as in a profile: the calls
 are queued behind idle work, so that launching them does not count.
 """
@@ -15,12 +12,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+SIZE = "full"
 aten = torch.ops.aten
 Call = Callable[[], object]
 Case = tuple[str, list[int], Call]
@@ -181,15 +178,12 @@ def device_seconds(call: Call, device: str) -> float:
     return min(once, sample(max(1, min(int(SAMPLE_SECONDS / once), 10))))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=30, help="how long to go on")
-    parser.add_argument("--device", default="cuda")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     deadline = time.monotonic() + args.seconds
     random.seed(args.seed)
     name = "cpu" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
@@ -201,7 +195,6 @@ def main() -> None:
     # Its attention compiles a kernel for each shape, which would leave time for a handful.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
-    args.output.mkdir(parents=True, exist_ok=True)
     with (args.output / "op_latency.csv").open("w", buffering=1) as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["device", "op", "dtype", "shape", "milliseconds", "timing"])
@@ -222,7 +215,3 @@ def main() -> None:
                 counts[f"failed {draw.__name__}: {str(error)[:60]}"] += 1
             spent[draw] += time.monotonic() - began
     print(name, dict(counts))
-
-
-if __name__ == "__main__":
-    main()

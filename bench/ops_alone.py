@@ -1,48 +1,28 @@
 """Times `lowtide profile --ops-alone` with a cold cache and with a warm one.
 
-    python models/examples.py | python bench/ops_alone.py
-
-Each line of input is a model with its flags. Exits with 1 unless the warm cache makes the per-op
-benchmarking 5 times faster for all of them.
+It fails unless the warm cache makes timing the ops 5 times faster for all models.
 """
 
-import json
-import os
-import shlex
-import subprocess
-import sys
+import argparse
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
+from bench.measure import Results, command
+from bench.workloads import find
+
+MODELS = ["resnet50", "swin", "bert", "gpt2", "llama", "lstm"]
+SIZE = "small"
 TARGET_SPEEDUP = 5
 
 
-def profile(words: list[str], cache: str) -> dict[str, Any]:
-    start = time.perf_counter()
-    output = subprocess.check_output(
-        ["lowtide", "profile", *words, "--ops-alone", "--json"],
-        env=os.environ | {"LOWTIDE_CACHE_DIR": cache},
-    )
-    return {**json.loads(output)["ops_alone"], "command_seconds": time.perf_counter() - start}
-
-
-def main() -> int:
-    speedups = []
-    print("| Model | Distinct ops | Cold | Warm | Faster by | Whole command, cold and warm |")
-    print("|---|---|---|---|---|---|")
-    for words in filter(None, map(shlex.split, sys.stdin.readlines())):
-        with tempfile.TemporaryDirectory() as cache:
-            cold, warm = profile(words, cache), profile(words, cache)
-        speedups.append(cold["seconds"] / warm["seconds"])
-        print(
-            f"| {Path(words[0]).stem} | {cold['cache_misses']} | {cold['seconds']:.2f} s "
-            f"| {warm['seconds'] * 1e3:.0f} ms | {speedups[-1]:.0f}x "
-            f"| {cold['command_seconds']:.1f} s, {warm['command_seconds']:.1f} s |"
-        )
-    return int(min(speedups, default=0) < TARGET_SPEEDUP)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def run(args: argparse.Namespace) -> bool:
+    results = Results(args)
+    for name in args.models:
+        example = find(name, args.size)
+        with tempfile.TemporaryDirectory() as folder:
+            example.export(path := Path(folder, "model.pt"), args.device)
+            words = ["profile", path, *example.flags(), f"--device={args.device}", "--ops-alone"]
+            cold, warm = (command(*words, LOWTIDE_CACHE_DIR=folder)["ops_alone"] for _ in range(2))
+        speedup = cold["seconds"] / warm["seconds"]
+        results.add(name, "cold", cold | {"warm_seconds": warm["seconds"], "speedup": speedup})
+    return any(row["speedup"] < TARGET_SPEEDUP for row in results.rows)

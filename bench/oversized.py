@@ -94,7 +94,7 @@ _QWEN_1_5B = transformers.Qwen2Config(
     **_sizes(28, 1536, 8960, 12, 151936) | {"num_key_value_heads": 2}, tie_word_embeddings=True
 )
 # With adapters in float32, as `get_peft_model` makes them.
-_long_qwen = partial(LanguageModel, _QWEN_1_5B, 16, liger=False, lora_dtype=torch.float32)
+qwen_1_5b = partial(LanguageModel, _QWEN_1_5B, 16, liger=False, lora_dtype=torch.float32)
 
 JOBS = {
     "llama3b": Job(partial(LanguageModel, _LLAMA_3B), other_ways=("plain", "exact", "torchao")),
@@ -103,10 +103,10 @@ JOBS = {
     "vit3b": Job(ImageModel),
     "llama8b-stock": Job(partial(LanguageModel, _LLAMA_8B, liger=False), checkpoints=True),
     "qwen-16k": Job(
-        partial(_long_qwen, shape=(1, 16384)),
+        partial(qwen_1_5b, shape=(1, 16384)),
         micro_batches=1,
         cap_gib=16,
         other_ways=("plain", "exact", "liger"),
     ),
-    "qwen-64k": Job(partial(_long_qwen, shape=(1, 65536)), micro_batches=1, other_ways=()),
+    "qwen-64k": Job(partial(qwen_1_5b, shape=(1, 65536)), micro_batches=1, other_ways=()),
 }

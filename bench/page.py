@@ -1,7 +1,5 @@
 """Times the report page in Chromium, for a profile of at least 50,000 ops.
 
-    python bench/page.py [PROFILE]
-
 By default it profiles a recurrent cell over enough time steps. Exits with 1 if the page takes 3 s
 or more to open.
 """
@@ -10,8 +8,6 @@ import argparse
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +16,8 @@ from pathlib import Path
 import torch
 from playwright.sync_api import Page, sync_playwright
 from torch.jit._script import script
+
+from bench.measure import Results, command
 
 TARGET_OPS = 50_000
 TARGET_SECONDS = 3.0
@@ -41,8 +39,7 @@ def make_profile(folder: Path) -> Path:
     model, profile = folder / "recurrent.pt", folder / "profile.json"
     script(Recurrent()).save(str(model))
     shape = f"{TARGET_OPS // 9 + 50}x64x32"
-    command = ["lowtide", "profile", str(model), "--input", shape, "-o", str(profile)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    command("profile", model, "--input", shape, "-o", profile)
     return profile
 
 
@@ -68,16 +65,19 @@ def visit(page: Page, path: Path) -> dict[str, float]:
     return seconds | {"the page's CPU time for all of these": metrics["ThreadTime"]}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("profile", nargs="?", type=Path)
-    given = parser.parse_args().profile
+
+
+def run(args: argparse.Namespace) -> bool:
+    results = Results(args, device=f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        profile = given or make_profile(Path(folder))
+        profile = args.profile or make_profile(Path(folder))
         path = Path(folder) / "report.html"
         start = time.perf_counter()
-        subprocess.run(["lowtide", "report", str(profile), "-o", str(path)], check=True)
-        print(f"write: {time.perf_counter() - start:.1f} s, {path.stat().st_size / 2**20:.1f} MiB")
+        command("report", profile, "-o", path)
+        seconds = time.perf_counter() - start
+        results.add("page", "write", {"seconds": seconds, "mib": path.stat().st_size / 2**20})
 
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         visits = []
@@ -86,12 +86,5 @@ def main() -> int:
                 visits.append(visit(page, path))
                 ops = page.evaluate("JSON.parse(byId('data').textContent).ops.length - 1")
     medians = {name: statistics.median(each[name] for each in visits) for name in visits[0]}
-    load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
-    print(f"{ops} ops, median of {len(visits)}, {load}")
-    for name, seconds in medians.items():
-        print(f"{name}: {seconds:.2f} s")
-    return int(ops < TARGET_OPS or medians["open"] >= TARGET_SECONDS)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    results.add("page", f"{ops} ops, seconds", medians)
+    return bool(ops < TARGET_OPS or medians["open"] >= TARGET_SECONDS)

@@ -1,9 +1,7 @@
 """Jobs whose weights, optimizer state or logits do not fit their cap, against the same jobs uncapped.
 
-    python bench/paging.py -o build/bench                   # needs an H200 and 100 GiB of RAM
-    python bench/paging.py llama3b --ways plain lowtide
-
-A step is the job's micro-batches, clipping and fused AdamW. Each way runs in a process of its own:
+It needs an H200 and 100 GiB of RAM. A step is the job's micro-batches, clipping and fused AdamW.
+Each part runs in a process of its own:
 
     plain      with the whole card
     lowtide    capped, with `lowtide.limit` before the model is made, and no checkpointing
@@ -20,20 +18,19 @@ import statistics
 import time
 import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
-
-from turns import start_method  # isort: skip  (First, so that no import starts CUDA.)
 
 import torch
 from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 from torch import Tensor
 
 import lowtide
-from measure import GIB, Result, Results
-from oversized import JOBS, Job
+from bench.measure import GIB, Result, Results
+from bench.oversized import JOBS, Job
+from bench.turns import start_method
 
-WAYS = ["plain", "lowtide", "torchao", "liger", "exact"]
+MODELS = list(JOBS)
+PARTS = ["plain", "lowtide", "torchao", "liger", "exact"]
 FIRST_STEPS = 3
 SETTLING_STEPS = {"plain": 1, "torchao": 1, "liger": 2, "lowtide": 5}
 TIMED_STEPS = 3
@@ -128,17 +125,13 @@ def checksums(name: str, way: str, args: argparse.Namespace) -> list[int]:
     return training.checksums()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="*", default=list(JOBS))
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host-limit", help="for the mock GPU, whose host memory is never touched")
-    args = parser.parse_args()
-    if unknown := [name for name in args.jobs if name not in JOBS]:
-        parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
+
+
+def run(args: argparse.Namespace) -> bool:
+    if unknown := [name for name in args.models if name not in JOBS]:
+        raise SystemExit(f"There is no job {unknown[0]!r}. Choose from {', '.join(JOBS)}.")
     context = start_method("cuda")
 
     def start_process() -> ProcessPoolExecutor:
@@ -158,10 +151,10 @@ def main() -> None:
         sums = [apart(checksums, name, way, args) for way in ("plain", "lowtide")]
         return {"tensors": len(sums[0]), "differing": sum(map(operator.ne, *sums))}
 
-    results = Results(args.output / "paging.json", apart(torch.cuda.get_device_name))
-    for name in args.jobs:
+    results = Results(args, apart(torch.cuda.get_device_name))
+    for name in args.models:
         plain_seconds = math.nan
-        for way in args.ways:
+        for way in args.parts:
             if way not in ("lowtide", *JOBS[name].other_ways):
                 continue
             try:
@@ -173,8 +166,4 @@ def main() -> None:
                 added = row["first_steps_seconds"] - FIRST_STEPS * plain_seconds
                 row = {"time": row["seconds"] / plain_seconds, "added_seconds": added} | row
             results.add(name, way, row)
-    raise SystemExit(any(row.get("failed") or row.get("differing") for row in results.rows))
-
-
-if __name__ == "__main__":
-    main()
+    return any(row.get("failed") or row.get("differing") for row in results.rows)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from measure import Workload
+from bench.measure import Workload
 
 Peer = Callable[[Workload], contextlib.AbstractContextManager[object]]
 

@@ -11,9 +11,9 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "base/units.h"
 #include "graph/format.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "planner/planner.h"
 #include "tests/planner/synthetic.h"
 

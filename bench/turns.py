@@ -17,9 +17,7 @@ from typing import Any
 
 import torch
 
-from measure import GIB, Result
-
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Or asking for a GPU starts CUDA.
+from bench.measure import GIB, Result
 
 Name = tuple[str, str]
 

@@ -8,13 +8,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "advice/advisor.h"
+#include "base/files.h"
+#include "base/numbers.h"
+#include "base/status.h"
 #include "cli/command.h"
 #include "cli/model_flags.h"
-#include "graph/files.h"
-#include "graph/numbers.h"
-#include "graph/status.h"
 #include "models/errors.h"
+#include "predict/advice/advisor.h"
 #include "profiler/meter.h"
 #include "report/advice_text.h"
 #include "report/page.h"
@@ -140,20 +140,20 @@ absl::Status RunAdvise(const AdviseFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineAdvise(Flags& flags) {
+Work DefineAdvise(CLI::App& app) {
   auto given = std::make_shared<AdviseFlags>();
-  AddModelFlags(flags, &given->model);
-  flags.List("--batches", &given->batches,
-             "What to measure for the B in --input and --target; by default 4,8,12");
-  flags.List("--at", &given->also_at, "More batch sizes to predict");
-  flags.Text("--budget", &given->budget, "The memory to fit in; by default the device's");
-  flags.Text("--fragmentation", &given->fragmentation,
-             "The share of it that cannot be used; by default 8% of the device's, or 0");
-  flags.Text("--global-batch", &given->global_batch,
-             "Samples for each optimizer step, to weigh gradient accumulation");
-  flags.Text("--tag", &given->tag, "A name for this machine; by default the device's");
-  flags.List("-o,--output", &given->outputs,
-             "advice.json, which can stand for MODEL later, and advice.html");
+  AddModelFlags(app, &given->model);
+  app.add_option("--batches", given->batches,
+                 "What to measure for the B in --input and --target; by default 4,8,12");
+  app.add_option("--at", given->also_at, "More batch sizes to predict");
+  app.add_option("--budget", given->budget, "The memory to fit in; by default the device's");
+  app.add_option("--fragmentation", given->fragmentation,
+                 "The share of it that cannot be used; by default 8% of the device's, or 0");
+  app.add_option("--global-batch", given->global_batch,
+                 "Samples for each optimizer step, to weigh gradient accumulation");
+  app.add_option("--tag", given->tag, "A name for this machine; by default the device's");
+  app.add_option("-o,--output", given->outputs,
+                 "advice.json, which can stand for MODEL later, and advice.html");
   return [given](const Context& context) { return RunAdvise(*given, context); };
 }
 

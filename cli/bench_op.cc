@@ -5,11 +5,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/numbers.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
-#include "graph/numbers.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "models/inputs.h"
 #include "profiler/layer_bench.h"
 #include "report/text.h"
@@ -28,13 +27,13 @@ struct BenchFlags {
 void PrintTimes(const LayerTimes& times, const std::string& device, const Context& context) {
   const std::string shape = absl::StrJoin(times.output_shape, "x");
   if (context.json) {
-    JsonObject json;
-    json.Set("device", device);
-    json.Set("output_shape", shape);
-    json.Set("forward_seconds", times.forward_seconds);
-    json.Set("backward_seconds", times.backward_seconds);
-    json.Set("forward_flops", times.forward_flops);
-    json.Print();
+    OrderedJson json;
+    json["device"] = device;
+    json["output_shape"] = shape;
+    json["forward_seconds"] = times.forward_seconds;
+    json["backward_seconds"] = times.backward_seconds;
+    json["forward_flops"] = times.forward_flops;
+    PrintJson(json);
     return;
   }
   Table table({Left(""), Right("time"), Right("GFLOP/s")});
@@ -77,18 +76,19 @@ absl::Status RunBench(const BenchFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineBenchOp(Flags& flags) {
+Work DefineBenchOp(CLI::App& app) {
   auto given = std::make_shared<BenchFlags>();
   Convolution& convolution = given->convolution;
-  flags.Positional("LAYER", &given->layer, "conv or linear");
-  flags.Text("--input", &given->input, "The input's shape and dtype, such as 32x64x56x56:bf16");
-  flags.Integer("--out", &convolution.out_channels, 1, "Output channels or features");
-  flags.Integer("--kernel", &convolution.kernel, 1, "The kernel's size in each dimension");
-  flags.Integer("--stride", &convolution.stride, 1, "As in torch.nn.Conv2d, like the next three");
-  flags.Integer("--padding", &convolution.padding, 0, "");
-  flags.Integer("--dilation", &convolution.dilation, 1, "");
-  flags.Integer("--groups", &convolution.groups, 1, "");
-  flags.Text("--device", &given->device, "cpu, cuda or cuda:N; by default the GPU if there is one");
+  app.add_option("LAYER", given->layer, "conv or linear")->required();
+  app.add_option("--input", given->input, "The input's shape and dtype, such as 32x64x56x56:bf16");
+  AddInteger(app, "--out", convolution.out_channels, 1, "Output channels or features");
+  AddInteger(app, "--kernel", convolution.kernel, 1, "The kernel's size in each dimension");
+  AddInteger(app, "--stride", convolution.stride, 1, "As in torch.nn.Conv2d, like the next three");
+  AddInteger(app, "--padding", convolution.padding, 0, "");
+  AddInteger(app, "--dilation", convolution.dilation, 1, "");
+  AddInteger(app, "--groups", convolution.groups, 1, "");
+  app.add_option("--device", given->device,
+                 "cpu, cuda or cuda:N; by default the GPU if there is one");
   return [given](const Context& context) { return RunBench(*given, context); };
 }
 

@@ -1,14 +1,13 @@
 // lowtide buckets
 
-#include "planner/buckets.h"
+#include "predict/buckets.h"
 
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "graph/format.h"
-#include "graph/status.h"
 #include "report/gradients.h"
 
 namespace lowtide::core {
@@ -20,32 +19,32 @@ struct BucketFlags {
   std::string bandwidth;
 };
 
-JsonObject ToJson(const GradientOrder& order) {
-  std::vector<JsonObject> gradients;
+OrderedJson ToJson(const GradientOrder& order) {
+  std::vector<OrderedJson> gradients;
   for (const Gradient& gradient : order.gradients) {
-    JsonObject& object = gradients.emplace_back();
-    object.Set("name", gradient.name);
-    object.Set("bytes", gradient.bytes);
-    object.Set("layer_seconds", gradient.layer_seconds);
-    object.Set("ready_seconds", gradient.ready_seconds);
+    OrderedJson& object = gradients.emplace_back();
+    object["name"] = gradient.name;
+    object["bytes"] = gradient.bytes;
+    object["layer_seconds"] = gradient.layer_seconds;
+    object["ready_seconds"] = gradient.ready_seconds;
   }
-  JsonObject json;
-  json.Set("backward_seconds", order.backward_seconds);
-  json.Set("gradients", gradients);
+  OrderedJson json;
+  json["backward_seconds"] = order.backward_seconds;
+  json["gradients"] = gradients;
   return json;
 }
 
-void AddAdvice(const GradientOrder& order, const BucketAdvice& advice, JsonObject& json) {
+void AddAdvice(const GradientOrder& order, const BucketAdvice& advice, OrderedJson& json) {
   const auto add = [&](const std::string& name, const Bucketing& bucketing) {
     std::vector<std::string> last_gradients;
     last_gradients.reserve(bucketing.ends.size());
     for (const size_t end : bucketing.ends) last_gradients.push_back(order.gradients[end - 1].name);
-    JsonObject object;
-    object.Set("exposed_seconds", bucketing.exposed_seconds);
-    object.Set("last_gradients", last_gradients);
-    json.Set(name, object);
+    OrderedJson object;
+    object["exposed_seconds"] = bucketing.exposed_seconds;
+    object["last_gradients"] = last_gradients;
+    json[name] = object;
   };
-  json.Set("bucket_cap_mb", advice.best_cap_mb);
+  json["bucket_cap_mb"] = advice.best_cap_mb;
   add("per_layer", advice.per_layer);
   add("single", advice.single);
   add("ddp_default", advice.ddp_default);
@@ -70,9 +69,9 @@ absl::Status RunBuckets(const BucketFlags& flags, const Context& context) {
   }
 
   if (context.json) {
-    JsonObject json = ToJson(order);
+    OrderedJson json = ToJson(order);
     if (advice) AddAdvice(order, *advice, json);
-    json.Print();
+    PrintJson(json);
   } else if (advice) {
     std::cout << GradientOrderText(order, &*advice) << '\n'
               << BucketAdviceText(order, *cost, *advice);
@@ -85,12 +84,12 @@ absl::Status RunBuckets(const BucketFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineBuckets(Flags& flags) {
+Work DefineBuckets(CLI::App& app) {
   auto given = std::make_shared<BucketFlags>();
-  flags.Positional("PROFILE", &given->profile, "A file from `lowtide profile -o`");
-  flags.Text("--latency", &given->latency, "The start-up cost of one all-reduce, such as 50us");
-  flags.Text("--bandwidth", &given->bandwidth,
-             "Its message size over its time, for large messages, such as 10GB/s");
+  app.add_option("PROFILE", given->profile, "A file from `lowtide profile -o`")->required();
+  app.add_option("--latency", given->latency, "The start-up cost of one all-reduce, such as 50us");
+  app.add_option("--bandwidth", given->bandwidth,
+                 "Its message size over its time, for large messages, such as 10GB/s");
   return [given](const Context& context) { return RunBuckets(*given, context); };
 }
 

@@ -1,6 +1,5 @@
 #include "cli/cli.h"
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <csignal>
@@ -12,12 +11,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "base/numbers.h"
+#include "base/signals.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "graph/files.h"
-#include "graph/numbers.h"
-#include "graph/signals.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "models/errors.h"
 #include "report/text.h"
 
@@ -27,7 +26,7 @@ namespace {
 struct Command {
   const char* name;
   const char* summary;
-  Work (*define)(Flags&);
+  Work (*define)(CLI::App&);
 };
 
 constexpr std::array kCommands = {
@@ -53,49 +52,6 @@ Number AtLeast(int64_t least, const absl::StatusOr<Number>& number, const std::s
   if (*number >= least) return *number;
   throw CLI::ValidationError(flag, absl::StrCat(*number, " is too low. Give ", least, " or more."));
 }
-
-class ParserFlags : public Flags {
- public:
-  explicit ParserFlags(CLI::App& app) : app_(app) {}
-
-  void Positional(const std::string& name, std::string* target, const std::string& help) override {
-    app_.add_option(name, *target, help)->required()->type_name("");
-  }
-
-  void Switch(const std::string& names, bool* target, const std::string& help) override {
-    app_.add_flag(names, *target, help);
-  }
-
-  void Text(const std::string& names, std::string* target, const std::string& help) override {
-    app_.add_option(names, *target, help)->capture_default_str();
-  }
-
-  void List(const std::string& names, std::vector<std::string>* target,
-            const std::string& help) override {
-    app_.add_option(names, *target, help);
-  }
-
-  void Integer(const std::string& names, int64_t* target, int64_t least,
-               const std::string& help) override {
-    const auto read = [=](const std::string& text) {
-      *target = AtLeast(least, ParseInteger(text), names);
-    };
-    app_.add_option_function<std::string>(names, read, help)
-        ->type_name("INT")
-        ->default_str(std::to_string(*target));
-  }
-
-  void Number(const std::string& names, std::optional<double>* target,
-              const std::string& help) override {
-    const auto read = [=](const std::string& text) {
-      *target = AtLeast(0, ParseNumber(text), names);
-    };
-    app_.add_option_function<std::string>(names, read, help)->type_name("NUMBER");
-  }
-
- private:
-  CLI::App& app_;
-};
 
 // Mends two things that the shell and the parser would take apart.
 std::vector<std::string> Mend(const std::vector<std::string>& arguments) {
@@ -138,6 +94,28 @@ ExitStatus Finish(const absl::Status& status) {
 
 }  // namespace
 
+void AddInteger(CLI::App& app, const std::string& names, int64_t& target, int64_t least,
+                const std::string& help) {
+  const auto read = [=, &target](const std::string& text) {
+    target = AtLeast(least, ParseInteger(text), names);
+  };
+  app.add_option_function<std::string>(names, read, help)
+      ->type_name("INT")
+      ->default_str(std::to_string(target));
+}
+
+void AddNumber(CLI::App& app, const std::string& names, std::optional<double>& target,
+               const std::string& help) {
+  const auto read = [=, &target](const std::string& text) {
+    target = AtLeast(0, ParseNumber(text), names);
+  };
+  app.add_option_function<std::string>(names, read, help)->type_name("NUMBER");
+}
+
+void PrintJson(const OrderedJson& json) {
+  std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
+}
+
 void Warn(const std::string& message) { Say("warning", message); }
 
 absl::StatusOr<std::optional<int64_t>> ParseHostLimitFlag(const std::string& text) {
@@ -162,6 +140,7 @@ int Main(const std::vector<std::string>& arguments, const ModelOpener& open_pyth
   CLI::App app("Train PyTorch models inside a memory budget, with the same gradients.", "lowtide");
   app.set_version_flag("--version", "lowtide " LOWTIDE_VERSION);
   app.require_subcommand(0, 1);
+  app.option_defaults()->always_capture_default();
 
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files is then an error like a full disk.
   std::optional<SignalHold> hold;
@@ -169,16 +148,15 @@ int Main(const std::vector<std::string>& arguments, const ModelOpener& open_pyth
                      .hold_signals = [&hold](const char* notice) { hold.emplace(notice); }};
   std::vector<std::pair<const CLI::App*, Work>> works;
   app.add_subcommand("run", "Run a Python training script, unchanged, inside a budget");
-  if (!arguments.empty() &&
-      arguments[0] == "run") {  // The Python package's command takes it first.
+  // The Python package's command takes this one before it gets here.
+  if (!arguments.empty() && arguments[0] == "run") {
     return Finish(absl::InvalidArgumentError(
         "`run` needs the Python package. Install it, and use `python -m lowtide run`."));
   }
   for (const Command& command : kCommands) {
     CLI::App* parser = app.add_subcommand(command.name, command.summary);
-    ParserFlags flags(*parser);
-    works.emplace_back(parser, command.define(flags));
-    flags.Switch("--json", &context.json, "Print one JSON object instead of text");
+    works.emplace_back(parser, command.define(*parser));
+    parser->add_flag("--json", context.json, "Print one JSON object instead of text");
   }
 
   std::vector<std::string> reversed = Mend(arguments);

@@ -1,15 +1,16 @@
 // What a command is made of. Each one is a function in a file of its own that declares its flags
 // and returns its work, plus a line in the list in cli.cc:
 //
-//   Work DefineShow(Flags& flags) {
+//   Work DefineShow(CLI::App& app) {
 //     auto path = std::make_shared<std::string>();
-//     flags.Positional("PROFILE", path.get(), "A file from `lowtide profile`");
+//     app.add_option("PROFILE", *path, "A file from `lowtide profile`")->required();
 //     return [path](const Context& context) { return Show(*path, context); };
 //   }
 
 #ifndef LOWTIDE_CLI_COMMAND_H_
 #define LOWTIDE_CLI_COMMAND_H_
 
+#include <CLI/CLI.hpp>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -18,29 +19,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/json.h"
 #include "cli/cli.h"
 
 namespace lowtide::core {
-
-// Keeps the argument parser, which is slow to compile, out of the commands' files. `names` is
-// "--steps" or "-o,--output". What a target holds beforehand is its default.
-class Flags {
- public:
-  virtual ~Flags() = default;
-
-  virtual void Positional(const std::string& name, std::string* target,
-                          const std::string& help) = 0;
-  virtual void Switch(const std::string& names, bool* target, const std::string& help) = 0;
-  virtual void Text(const std::string& names, std::string* target, const std::string& help) = 0;
-  // Takes one or more values, and may be repeated.
-  virtual void List(const std::string& names, std::vector<std::string>* target,
-                    const std::string& help) = 0;
-  virtual void Integer(const std::string& names, int64_t* target, int64_t least,
-                       const std::string& help) = 0;
-  // Finite and not negative.
-  virtual void Number(const std::string& names, std::optional<double>* target,
-                      const std::string& help) = 0;
-};
 
 struct Context {
   // Every command takes --json: stdout then gets one JSON object and nothing else.
@@ -50,8 +32,16 @@ struct Context {
   std::function<void(const char*)> hold_signals;
 };
 
-// Its error is printed, and becomes the exit status as graph/status.h says.
+// Its error is printed, and becomes the exit status as base/status.h says.
 using Work = std::function<absl::Status(const Context&)>;
+
+// Flags that take numbers as people type them. What `target` holds beforehand is the default.
+void AddInteger(CLI::App& app, const std::string& names, int64_t& target, int64_t least,
+                const std::string& help);
+void AddNumber(CLI::App& app, const std::string& names, std::optional<double>& target,
+               const std::string& help);
+
+void PrintJson(const OrderedJson& json);
 
 // Prints a warning on stderr.
 void Warn(const std::string& message);
@@ -63,17 +53,17 @@ absl::StatusOr<std::optional<int64_t>> ParseHostLimitFlag(const std::string& tex
 // An empty `output` passes.
 absl::Status CheckOutput(const std::string& output, const std::vector<std::string>& inputs);
 
-Work DefineGraph(Flags& flags);
-Work DefineProfile(Flags& flags);
-Work DefinePlan(Flags& flags);
-Work DefineTrain(Flags& flags);
-Work DefineReport(Flags& flags);
-Work DefineAdvise(Flags& flags);
-Work DefineDiff(Flags& flags);
-Work DefineBuckets(Flags& flags);
-Work DefineBenchOp(Flags& flags);
-Work DefinePredict(Flags& flags);
-Work DefineCost(Flags& flags);
+Work DefineGraph(CLI::App& app);
+Work DefineProfile(CLI::App& app);
+Work DefinePlan(CLI::App& app);
+Work DefineTrain(CLI::App& app);
+Work DefineReport(CLI::App& app);
+Work DefineAdvise(CLI::App& app);
+Work DefineDiff(CLI::App& app);
+Work DefineBuckets(CLI::App& app);
+Work DefineBenchOp(CLI::App& app);
+Work DefinePredict(CLI::App& app);
+Work DefineCost(CLI::App& app);
 
 }  // namespace lowtide::core
 

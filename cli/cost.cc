@@ -7,12 +7,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/numbers.h"
+#include "base/status.h"
 #include "cli/command.h"
-#include "cli/json.h"
-#include "cost/collect.h"
-#include "cost/evaluate.h"
-#include "graph/numbers.h"
-#include "graph/status.h"
+#include "predict/cost/collect.h"
+#include "predict/cost/evaluate.h"
 #include "profiler/op_cache.h"
 #include "report/text.h"
 
@@ -34,17 +33,17 @@ struct CostFlags {
 
 // What an action has to say, in both forms.
 struct Findings {
-  JsonObject json;
+  OrderedJson json = OrderedJson::object();
   std::string text;
 };
 
-void SetError(const cost::Error& error, JsonObject& json) {
-  json.Set("samples", error.samples);
-  json.Set("mape_percent", error.percent());
-  json.Set("roofline_mape_percent", error.roofline_percent());
+void SetError(const cost::Error& error, OrderedJson& json) {
+  json["samples"] = error.samples;
+  json["mape_percent"] = error.percent();
+  json["roofline_mape_percent"] = error.roofline_percent();
 }
 
-void AddErrors(const std::string& title, const cost::Errors& errors, JsonObject& json,
+void AddErrors(const std::string& title, const cost::Errors& errors, OrderedJson& json,
                std::string& text) {
   SetError(errors.all, json);
   if (errors.all.samples == 0) return;
@@ -56,14 +55,14 @@ void AddErrors(const std::string& title, const cost::Errors& errors, JsonObject&
   add_row("all", errors.all);
   for (const auto& [key, group] :
        {std::pair{"by_device", &errors.by_device}, {"by_op", &errors.by_op}}) {
-    JsonObject entries;
+    OrderedJson entries = OrderedJson::object();
     for (const auto& [name, error] : *group) {
-      JsonObject entry;
+      OrderedJson entry;
       SetError(error, entry);
-      entries.Set(name, entry);
+      entries[name] = entry;
       add_row(name, error);
     }
-    json.Set(key, entries);
+    json[key] = entries;
   }
   text += Section("Mean absolute percentage error " + title, table);
 }
@@ -79,8 +78,8 @@ absl::Status Tune(const cost::DataSet& data, const CostFlags& flags, Findings& o
     return Save(cost::AdaptAndTest(model, data), flags, outcome);
   }
   LOWTIDE_ASSIGN_OR_RETURN(const cost::Fitted best, cost::Search(data, flags.settings));
-  outcome.json.Set("width", best.settings.width);
-  outcome.json.Set("learning_rate", best.settings.learning_rate);
+  outcome.json["width"] = best.settings.width;
+  outcome.json["learning_rate"] = best.settings.learning_rate;
   absl::StrAppendFormat(&outcome.text, "Best: --width %d --learning-rate %g\n", best.settings.width,
                         best.settings.learning_rate);
   return Save(best, flags, outcome);
@@ -91,10 +90,10 @@ absl::Status Test(const cost::DataSet& data, const CostFlags& flags, Findings& o
     LOWTIDE_ASSIGN_OR_RETURN(const cost::UnseenDevices errors,
                              cost::LeaveDevicesOut(data, flags.settings, flags.adapt_samples));
     AddErrors("with each device left out", errors.unseen, outcome.json, outcome.text);
-    JsonObject adapted;
+    OrderedJson adapted;
     AddErrors("after adapting to " + FormatCount(flags.adapt_samples, "sample"), errors.adapted,
               adapted, outcome.text);
-    outcome.json.Set("adapted", adapted);
+    outcome.json["adapted"] = adapted;
     return absl::OkStatus();
   }
   LOWTIDE_ASSIGN_OR_RETURN(const cost::Model model, cost::LoadModel(flags.model));
@@ -150,7 +149,7 @@ absl::Status RunCost(CostFlags flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const auto rows, cost::Collect(flags.files, cards));
 
   Findings outcome;
-  outcome.json.Set("rows", static_cast<int64_t>(rows.size()));
+  outcome.json["rows"] = static_cast<int64_t>(rows.size());
   outcome.text = absl::StrCat("Read ", FormatCount(std::ssize(rows), "row"), ".\n");
   if (flags.action == "collect") {
     LOWTIDE_RETURN_IF_ERROR(cost::SaveMeasurements(rows, flags.output));
@@ -162,11 +161,11 @@ absl::Status RunCost(CostFlags flags, const Context& context) {
                                 : Save(cost::TrainAndTest(data, flags.settings), flags, outcome));
   }
   if (!flags.output.empty()) {
-    outcome.json.Set("output", flags.output);
+    outcome.json["output"] = flags.output;
     absl::StrAppend(&outcome.text, "\nWrote ", Printable(flags.output), ".\n");
   }
   if (context.json) {
-    outcome.json.Print();
+    PrintJson(outcome.json);
   } else {
     std::cout << outcome.text;
   }
@@ -175,25 +174,27 @@ absl::Status RunCost(CostFlags flags, const Context& context) {
 
 }  // namespace
 
-Work DefineCost(Flags& flags) {
+Work DefineCost(CLI::App& app) {
   auto given = std::make_shared<CostFlags>();
   cost::Settings& settings = given->settings;
-  flags.Positional("ACTION", &given->action, "collect, train, tune or test");
-  flags.List("FILE", &given->files,
-             "Profiles, op caches and CSV data sets; for collect, by default your op cache");
-  flags.Text("-o,--output", &given->output, "The data set (collect) or the model (train, tune)");
-  flags.Text("--cost-model", &given->model, "The model to tune or test; by default Lowtide's own");
-  flags.List("--cards", &given->cards, "CSV files that describe more cards");
-  flags.Switch("--search", &given->search, "tune: search settings, instead of adapting a model");
-  flags.Text("--leave-out", &given->leave_out,
-             "test: shapes, for those never trained on; devices, to train without each in turn");
-  flags.Integer("--adapt-samples", &given->adapt_samples, 1,
-                "How many samples of a device that was left out to adapt to");
-  flags.Integer("--width", &settings.width, 1, "Of each hidden layer");
-  flags.Integer("--epochs", &settings.epochs, 1, "Passes over the data");
-  flags.Number("--learning-rate", &given->learning_rate,
-               absl::StrCat("By default ", settings.learning_rate));
-  flags.Integer("--seed", &settings.seed, 0, "For the first weights and the order of samples");
+  app.add_option("ACTION", given->action, "collect, train, tune or test")->required();
+  app.add_option("FILE", given->files,
+                 "Profiles, op caches and CSV data sets; for collect, by default your op cache");
+  app.add_option("-o,--output", given->output, "The data set (collect) or the model (train, tune)");
+  app.add_option("--cost-model", given->model,
+                 "The model to tune or test; by default Lowtide's own");
+  app.add_option("--cards", given->cards, "CSV files that describe more cards");
+  app.add_flag("--search", given->search, "tune: search settings, instead of adapting a model");
+  app.add_option(
+      "--leave-out", given->leave_out,
+      "test: shapes, for those never trained on; devices, to train without each in turn");
+  AddInteger(app, "--adapt-samples", given->adapt_samples, 1,
+             "How many samples of a device that was left out to adapt to");
+  AddInteger(app, "--width", settings.width, 1, "Of each hidden layer");
+  AddInteger(app, "--epochs", settings.epochs, 1, "Passes over the data");
+  AddNumber(app, "--learning-rate", given->learning_rate,
+            absl::StrCat("By default ", settings.learning_rate));
+  AddInteger(app, "--seed", settings.seed, 0, "For the first weights and the order of samples");
   return [given](const Context& context) { return RunCost(*given, context); };
 }
 

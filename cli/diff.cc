@@ -5,9 +5,8 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
 #include "cli/command.h"
-#include "cli/json.h"
-#include "graph/status.h"
 #include "report/torch_trace.h"
 
 namespace lowtide::core {
@@ -19,13 +18,13 @@ struct DiffFlags {
 };
 
 template <typename Number>
-std::vector<JsonObject> ToJson(const std::vector<Change>& changes) {
-  std::vector<JsonObject> objects;
+std::vector<OrderedJson> ToJson(const std::vector<Change>& changes) {
+  std::vector<OrderedJson> objects;
   for (const Change& change : changes) {
-    JsonObject& object = objects.emplace_back();
-    object.Set("name", change.name);
-    object.Set("before", static_cast<Number>(change.before));
-    object.Set("after", static_cast<Number>(change.after));
+    OrderedJson& object = objects.emplace_back();
+    object["name"] = change.name;
+    object["before"] = static_cast<Number>(change.before);
+    object["after"] = static_cast<Number>(change.after);
   }
   return objects;
 }
@@ -38,22 +37,22 @@ absl::Status RunDiff(const DiffFlags& flags, const Context& context) {
     return absl::OkStatus();
   }
   const ProfileDiff diff = Diff(before, after);
-  JsonObject json;
-  json.Set("phase_seconds", ToJson<double>(diff.phase_seconds));
-  json.Set("op_seconds", ToJson<double>(diff.op_seconds));
-  json.Set("module_seconds", ToJson<double>(diff.module_seconds));
-  json.Set("bytes_at_peak", ToJson<int64_t>(diff.peak_bytes));
-  json.Set("module_saved_bytes", ToJson<int64_t>(diff.module_saved_bytes));
-  json.Print();
+  OrderedJson json;
+  json["phase_seconds"] = ToJson<double>(diff.phase_seconds);
+  json["op_seconds"] = ToJson<double>(diff.op_seconds);
+  json["module_seconds"] = ToJson<double>(diff.module_seconds);
+  json["bytes_at_peak"] = ToJson<int64_t>(diff.peak_bytes);
+  json["module_saved_bytes"] = ToJson<int64_t>(diff.module_saved_bytes);
+  PrintJson(json);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-Work DefineDiff(Flags& flags) {
+Work DefineDiff(CLI::App& app) {
   auto given = std::make_shared<DiffFlags>();
-  flags.Positional("BEFORE", &given->before, "A profile, or a torch.profiler trace");
-  flags.Positional("AFTER", &given->after, "Another");
+  app.add_option("BEFORE", given->before, "A profile, or a torch.profiler trace")->required();
+  app.add_option("AFTER", given->after, "Another")->required();
   return [given](const Context& context) { return RunDiff(*given, context); };
 }
 

@@ -6,11 +6,10 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "cli/model_flags.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "report/text.h"
 
 namespace lowtide::core {
@@ -28,33 +27,33 @@ double Seconds(const Listing& listing) {
   return seconds;
 }
 
-void PrintJson(const std::string& signature, const Listing& listing, bool measured) {
-  std::vector<JsonObject> nodes;
+void PrintAsJson(const std::string& signature, const Listing& listing, bool measured) {
+  std::vector<OrderedJson> nodes;
   for (const ListedNode& node : listing.nodes) {
-    JsonObject& json = nodes.emplace_back();
-    json.Set("kind", node.kind);
-    json.Set("text", node.text);
-    json.Set("depth", int64_t{node.depth});
-    json.Set("module", node.module);
-    json.Set("source", node.source);
-    if (node.last_use) json.Set("last_use", *node.last_use);
+    OrderedJson& json = nodes.emplace_back();
+    json["kind"] = node.kind;
+    json["text"] = node.text;
+    json["depth"] = int64_t{node.depth};
+    json["module"] = node.module;
+    json["source"] = node.source;
+    if (node.last_use) json["last_use"] = *node.last_use;
     if (!measured) continue;
-    json.Set("runs", node.runs);
-    json.Set("shapes", node.shapes);
-    json.Set("seconds", node.seconds);
-    json.Set("output_bytes", node.output_bytes);
-    json.Set("peak_bytes", node.peak_bytes);
-    json.Set("active_bytes", node.active_bytes);
+    json["runs"] = node.runs;
+    json["shapes"] = node.shapes;
+    json["seconds"] = node.seconds;
+    json["output_bytes"] = node.output_bytes;
+    json["peak_bytes"] = node.peak_bytes;
+    json["active_bytes"] = node.active_bytes;
   }
-  JsonObject json;
-  json.Set("signature", signature);
+  OrderedJson json;
+  json["signature"] = signature;
   if (measured) {
-    json.Set("peak_bytes", PeakBytes(listing));
-    json.Set("step_seconds", Seconds(listing));
+    json["peak_bytes"] = PeakBytes(listing);
+    json["step_seconds"] = Seconds(listing);
   }
-  json.Set("nodes", nodes);
-  json.Set("returned", listing.returned);
-  json.Print();
+  json["nodes"] = nodes;
+  json["returned"] = listing.returned;
+  PrintJson(json);
 }
 
 std::string Indent(const ListedNode& node) {
@@ -101,7 +100,7 @@ absl::Status ShowGraph(const ModelFlags& flags, const Context& context) {
   const bool measured = !flags.inputs.empty();
   LOWTIDE_ASSIGN_OR_RETURN(const Listing listing, trainer->List(measured));
   if (context.json) {
-    PrintJson(trainer->Signature(), listing, measured);
+    PrintAsJson(trainer->Signature(), listing, measured);
     return absl::OkStatus();
   }
   std::cout << Printable(trainer->Signature()) << "\n\n";
@@ -112,9 +111,9 @@ absl::Status ShowGraph(const ModelFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineGraph(Flags& flags) {
+Work DefineGraph(CLI::App& app) {
   auto model = std::make_shared<ModelFlags>();
-  AddModelFlags(flags, model.get());
+  AddModelFlags(app, model.get());
   return [model](const Context& context) { return ShowGraph(*model, context); };
 }
 

@@ -10,8 +10,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 #include "govern/limit.h"
-#include "graph/status.h"
 #include "models/errors.h"
 #include "report/progress.h"
 #include "runtime/memory/device.h"
@@ -33,7 +33,7 @@ absl::StatusOr<OptimizerKind> ParseOptimizer(const std::string& text) {
 absl::StatusOr<std::optional<c10::ScalarType>> ParseAutocast(const std::string& text) {
   const std::string word = absl::AsciiStrToLower(text);
   if (word.empty() || word == "none") return std::nullopt;
-  if (word == "bf16" || word == "bfloat16") return c10::ScalarType::BFloat16;
+  if (ParseDtype(word).name == "bfloat16") return c10::ScalarType::BFloat16;
   return absl::InvalidArgumentError(absl::StrCat(
       "--autocast takes bf16 or none, not '", text,
       "'. float16 needs a gradient scaler: use lowtide.limit in your own loop for that."));
@@ -62,24 +62,27 @@ absl::Status CheckSwapDir(const std::string& path) {
 
 }  // namespace
 
-void AddModelFlags(Flags& flags, ModelFlags* model) {
-  flags.Positional("MODEL", &model->path, "A TorchScript file, a .pt2 file or file.py:function");
-  flags.List("--input", &model->inputs,
-             "For each argument: 32x3x224x224, 8x512:int64:0..30000, a file, a folder of batches, "
-             "int:16000, float:0.5, bool:true, str:text or none");
-  flags.Text("--device", &model->device, "cpu, cuda or cuda:N; by default the GPU if there is one");
-  flags.Text("--autocast", &model->autocast, "bf16, to run forward and the loss under autocast");
-  flags.Text("--optimizer", &model->optimizer, "sgd, adamw or none");
-  flags.Number("--lr", &model->learning_rate, "The learning rate; by default 0.001");
-  flags.Text("--loss", &model->loss, "cross-entropy, mse, bce or a TorchScript file");
-  flags.Text("--target", &model->target, "What the loss compares with, written like an input");
-  flags.Text("--method", &model->method, "The model's method to call");
-  flags.List("--load-library", &model->libraries, "Shared libraries that define custom ops");
-  flags.Text("--host-limit", &model->host_limit,
-             "The most to swap out at once; by default half of the host's free memory");
-  flags.Text("--swap-dir", &model->swap_dir, "Where a CPU run keeps its swap file");
-  flags.Integer("--seed", &model->seed, 0, "Seeds random inputs and the model's random numbers");
-  flags.Switch("--deterministic", &model->deterministic,
+void AddModelFlags(CLI::App& app, ModelFlags* model) {
+  app.add_option("MODEL", model->path, "A TorchScript file, a .pt2 file or file.py:function")
+      ->required();
+  app.add_option(
+      "--input", model->inputs,
+      "For each argument: 32x3x224x224, 8x512:int64:0..30000, a file, a folder of batches, "
+      "int:16000, float:0.5, bool:true, str:text or none");
+  app.add_option("--device", model->device,
+                 "cpu, cuda or cuda:N; by default the GPU if there is one");
+  app.add_option("--autocast", model->autocast, "bf16, to run forward and the loss under autocast");
+  app.add_option("--optimizer", model->optimizer, "sgd, adamw or none");
+  AddNumber(app, "--lr", model->learning_rate, "The learning rate; by default 0.001");
+  app.add_option("--loss", model->loss, "cross-entropy, mse, bce or a TorchScript file");
+  app.add_option("--target", model->target, "What the loss compares with, written like an input");
+  app.add_option("--method", model->method, "The model's method to call");
+  app.add_option("--load-library", model->libraries, "Shared libraries that define custom ops");
+  app.add_option("--host-limit", model->host_limit,
+                 "The most to have on the host at once; by default what it can spare");
+  app.add_option("--swap-dir", model->swap_dir, "Where a CPU run keeps its swap file");
+  AddInteger(app, "--seed", model->seed, 0, "Seeds random inputs and the model's random numbers");
+  app.add_flag("--deterministic", model->deterministic,
                "Use only kernels that give the same bits in every run");
 }
 

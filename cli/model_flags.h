@@ -32,7 +32,7 @@ struct ModelFlags {
   bool deterministic = false;
 };
 
-void AddModelFlags(Flags& flags, ModelFlags* model);
+void AddModelFlags(CLI::App& app, ModelFlags* model);
 
 // The paths of all that the flags may name: the model or its source, batches, the loss and
 // libraries.

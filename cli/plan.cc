@@ -3,13 +3,13 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "graph/format.h"
 #include "graph/names.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "planner/planner.h"
+#include "report/shortfall.h"
 #include "report/terminal.h"
 #include "report/text.h"
 
@@ -34,21 +34,21 @@ int64_t BytesBy(const Profile& profile, const Plan& plan, Method method) {
   return bytes;
 }
 
-void PrintJson(const Profile& profile, const Plan& plan) {
-  JsonObject json;
-  json.Set("model", plan.model.name);
-  json.Set("strategy", Name(plan.strategy));
-  json.Set("budget_bytes", plan.budget_bytes);
-  json.Set("peak_bytes", plan.peak_bytes);
-  json.Set("step_seconds", plan.step_seconds);
-  json.Set("lower_bound_seconds", plan.lower_bound_seconds);
-  json.Set("unplanned_peak_bytes", plan.unplanned_peak_bytes);
-  json.Set("unplanned_step_seconds", plan.unplanned_step_seconds);
-  json.Set("host_bytes", plan.host_bytes);
-  json.Set("swapped_bytes", BytesBy(profile, plan, Method::kSwap));
-  json.Set("recomputed_bytes", BytesBy(profile, plan, Method::kRecompute));
-  if (profile.prediction) json.Set("caveats", profile.prediction->caveats);
-  json.Print();
+void PrintAsJson(const Profile& profile, const Plan& plan) {
+  OrderedJson json;
+  json["model"] = plan.model.name;
+  json["strategy"] = Name(plan.strategy);
+  json["budget_bytes"] = plan.budget_bytes;
+  json["peak_bytes"] = plan.peak_bytes;
+  json["step_seconds"] = plan.step_seconds;
+  json["lower_bound_seconds"] = plan.lower_bound_seconds;
+  json["unplanned_peak_bytes"] = plan.unplanned_peak_bytes;
+  json["unplanned_step_seconds"] = plan.unplanned_step_seconds;
+  json["host_bytes"] = plan.host_bytes;
+  json["swapped_bytes"] = BytesBy(profile, plan, Method::kSwap);
+  json["recomputed_bytes"] = BytesBy(profile, plan, Method::kRecompute);
+  if (profile.prediction) json["caveats"] = profile.prediction->caveats;
+  PrintJson(json);
 }
 
 absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
@@ -64,10 +64,10 @@ absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
 
   LOWTIDE_ASSIGN_OR_RETURN(const Profile profile, LoadProfile(flags.profile));
   options.budget_bytes = budget.Resolve(PeakBytes(profile), profile.device.capacity_bytes);
-  LOWTIDE_ASSIGN_OR_RETURN(const Plan plan, MakePlan(profile, options));
+  LOWTIDE_ASSIGN_OR_RETURN(const Plan plan, PlanOrExplain(profile, options));
   if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(SavePlan(plan, flags.output));
   if (context.json) {
-    PrintJson(profile, plan);
+    PrintAsJson(profile, plan);
   } else {
     if (profile.prediction) std::cout << Headline(profile) << "\n" << CaveatText(profile) << "\n";
     std::cout << PlanText(profile, plan);
@@ -78,15 +78,15 @@ absl::Status RunPlan(const PlanFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefinePlan(Flags& flags) {
+Work DefinePlan(CLI::App& app) {
   auto given = std::make_shared<PlanFlags>();
-  flags.Positional("PROFILE", &given->profile, "A file from `lowtide profile -o`");
-  flags.Text("--budget", &given->budget, "20GiB, 50% of the unplanned peak, or auto");
-  flags.Text("--strategy", &given->strategy, "best, msps, recompute or swap");
-  flags.Text("--host-limit", &given->host_limit,
-             "The most to swap out at once; by default the profile's");
-  flags.Number("--effort", &given->effort, "Scales how long the search goes on; by default 1");
-  flags.Text("-o,--output", &given->output, "Where to write the plan, as JSON");
+  app.add_option("PROFILE", given->profile, "A file from `lowtide profile -o`")->required();
+  app.add_option("--budget", given->budget, "20GiB, 50% of the unplanned peak, or auto");
+  app.add_option("--strategy", given->strategy, "best, msps, recompute or swap");
+  app.add_option("--host-limit", given->host_limit,
+                 "The most to swap out at once; by default the profile's");
+  AddNumber(app, "--effort", given->effort, "Scales how long the search goes on; by default 1");
+  app.add_option("-o,--output", given->output, "Where to write the plan, as JSON");
   return [given](const Context& context) { return RunPlan(*given, context); };
 }
 

@@ -1,15 +1,14 @@
 // lowtide predict
 
-#include "cost/predict.h"
+#include "predict/predict.h"
 
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "graph/format.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "report/terminal.h"
 #include "report/text.h"
 
@@ -25,19 +24,19 @@ struct PredictFlags {
   std::string output;
 };
 
-void PrintJson(const Profile& measured, const Profile& profile, const Prediction& mark) {
-  JsonObject json;
-  json.Set("model", profile.model.name);
-  json.Set("predicted", true);
-  json.Set("device", profile.device.name);
-  json.Set("measured_on", mark.measured_on);
-  json.Set("batch_ratio", mark.batch_ratio);
-  if (profile.mode != ProfileMode::kTime) json.Set("peak_bytes", PeakBytes(profile));
-  json.Set("capacity_bytes", profile.device.capacity_bytes);
-  json.Set("step_seconds", StepSeconds(profile));
-  json.Set("measured_step_seconds", StepSeconds(measured));
-  json.Set("caveats", mark.caveats);
-  json.Print();
+void PrintAsJson(const Profile& measured, const Profile& profile, const Prediction& mark) {
+  OrderedJson json;
+  json["model"] = profile.model.name;
+  json["predicted"] = true;
+  json["device"] = profile.device.name;
+  json["measured_on"] = mark.measured_on;
+  json["batch_ratio"] = mark.batch_ratio;
+  if (profile.mode != ProfileMode::kTime) json["peak_bytes"] = PeakBytes(profile);
+  json["capacity_bytes"] = profile.device.capacity_bytes;
+  json["step_seconds"] = StepSeconds(profile);
+  json["measured_step_seconds"] = StepSeconds(measured);
+  json["caveats"] = mark.caveats;
+  PrintJson(json);
 }
 
 void PrintText(const Profile& measured, const Profile& profile) {
@@ -71,7 +70,7 @@ absl::Status RunPredict(const PredictFlags& flags, const Context& context) {
   LOWTIDE_ASSIGN_OR_RETURN(const Profile profile, cost::Predict(measured, target, model, cards));
   if (!flags.output.empty()) LOWTIDE_RETURN_IF_ERROR(SaveProfile(profile, flags.output));
   if (context.json) {
-    PrintJson(measured, profile, profile.prediction.value_or(Prediction{}));
+    PrintAsJson(measured, profile, profile.prediction.value_or(Prediction{}));
   } else {
     PrintText(measured, profile);
     if (!flags.output.empty()) std::cout << "\nWrote " << Printable(flags.output) << ".\n";
@@ -81,18 +80,18 @@ absl::Status RunPredict(const PredictFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefinePredict(Flags& flags) {
+Work DefinePredict(CLI::App& app) {
   auto given = std::make_shared<PredictFlags>();
-  flags.Positional("PROFILE", &given->profile, "A file from `lowtide profile -o`");
-  flags.Text("--device", &given->target.device, "A card, such as H200, A100 or \"RTX 4090\"");
-  flags.Integer("--batch", &given->target.batch, 1, "The batch size to predict for");
-  flags.Integer("--from-batch", &given->target.from_batch, 1,
-                "The profile's batch size; by default the first size of its largest input");
-  flags.Number("--host-speed", &given->host_speed,
-               "How many times as fast the other host launches ops; by default 1");
-  flags.Text("--cost-model", &given->model, "A file from `lowtide cost train` or `tune`");
-  flags.List("--cards", &given->cards, "CSV files that describe more cards");
-  flags.Text("-o,--output", &given->output, "Where to write the predicted profile");
+  app.add_option("PROFILE", given->profile, "A file from `lowtide profile -o`")->required();
+  app.add_option("--device", given->target.device, "A card, such as H200, A100 or \"RTX 4090\"");
+  AddInteger(app, "--batch", given->target.batch, 1, "The batch size to predict for");
+  AddInteger(app, "--from-batch", given->target.from_batch, 1,
+             "The profile's batch size; by default the first size of its largest input");
+  AddNumber(app, "--host-speed", given->host_speed,
+            "How many times as fast the other host launches ops; by default 1");
+  app.add_option("--cost-model", given->model, "A file from `lowtide cost train` or `tune`");
+  app.add_option("--cards", given->cards, "CSV files that describe more cards");
+  app.add_option("-o,--output", given->output, "Where to write the predicted profile");
   return [given](const Context& context) { return RunPredict(*given, context); };
 }
 

@@ -5,13 +5,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "cli/model_flags.h"
 #include "graph/format.h"
 #include "graph/names.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "models/errors.h"
 #include "profiler/op_bench.h"
 #include "report/terminal.h"
@@ -29,23 +28,23 @@ struct ProfileFlags {
   std::string output;
 };
 
-void PrintJson(const Profile& profile, const OpBench* bench) {
-  JsonObject json;
-  json.Set("model", profile.model.name);
-  json.Set("device", profile.device.name);
-  json.Set("mode", Name(profile.mode));
-  json.Set("peak_bytes", PeakBytes(profile));
-  json.Set("step_seconds", StepSeconds(profile));
-  json.Set("op_count", std::ssize(profile.graph.ops));
-  json.Set("value_count", std::ssize(profile.graph.values));
+void PrintAsJson(const Profile& profile, const OpBench* bench) {
+  OrderedJson json;
+  json["model"] = profile.model.name;
+  json["device"] = profile.device.name;
+  json["mode"] = Name(profile.mode);
+  json["peak_bytes"] = PeakBytes(profile);
+  json["step_seconds"] = StepSeconds(profile);
+  json["op_count"] = std::ssize(profile.graph.ops);
+  json["value_count"] = std::ssize(profile.graph.values);
   if (bench != nullptr) {
-    JsonObject alone;
-    alone.Set("cache_hits", bench->cache().stats().hits);
-    alone.Set("cache_misses", bench->cache().stats().misses);
-    alone.Set("seconds", bench->spent_seconds());
-    json.Set("ops_alone", alone);
+    OrderedJson alone;
+    alone["cache_hits"] = bench->cache().stats().hits;
+    alone["cache_misses"] = bench->cache().stats().misses;
+    alone["seconds"] = bench->spent_seconds();
+    json["ops_alone"] = alone;
   }
-  json.Print();
+  PrintJson(json);
 }
 
 std::string AloneText(const OpBench& bench) {
@@ -81,7 +80,7 @@ absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
   if (flags.ops_alone && !bench.cache().status().ok())
     Warn(std::string(bench.cache().status().message()));
   if (context.json) {
-    PrintJson(*profile, setup.profile.op_bench);
+    PrintAsJson(*profile, setup.profile.op_bench);
   } else {
     std::optional<int64_t> budget_bytes;
     if (budget) budget_bytes = budget->Resolve(PeakBytes(*profile), profile->device.capacity_bytes);
@@ -94,14 +93,14 @@ absl::Status RunProfile(const ProfileFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineProfile(Flags& flags) {
+Work DefineProfile(CLI::App& app) {
   auto given = std::make_shared<ProfileFlags>();
-  AddModelFlags(flags, &given->model);
-  flags.Text("--mode", &given->mode, "time, memory, or swap for a model that does not fit");
-  flags.Switch("--forward-only", &given->forward_only, "Run forward alone, without gradients");
-  flags.Switch("--ops-alone", &given->ops_alone, "Also benchmark each distinct op, with a cache");
-  flags.Text("--budget", &given->budget, "Also list the ops that run while memory is over this");
-  flags.Text("-o,--output", &given->output, "Where to write the profile, as JSON");
+  AddModelFlags(app, &given->model);
+  app.add_option("--mode", given->mode, "time, memory, or swap for a model that does not fit");
+  app.add_flag("--forward-only", given->forward_only, "Run forward alone, without gradients");
+  app.add_flag("--ops-alone", given->ops_alone, "Also benchmark each distinct op, with a cache");
+  app.add_option("--budget", given->budget, "Also list the ops that run while memory is over this");
+  app.add_option("-o,--output", given->output, "Where to write the profile, as JSON");
   return [given](const Context& context) { return RunProfile(*given, context); };
 }
 

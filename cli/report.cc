@@ -5,10 +5,9 @@
 #include <iostream>
 #include <memory>
 
+#include "base/status.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "graph/format.h"
-#include "graph/status.h"
 #include "report/choices.h"
 #include "report/progress.h"
 #include "report/terminal.h"
@@ -39,13 +38,13 @@ absl::Status RunReport(const ReportFlags& flags, const Context& context) {
   }
 
   if (context.json) {
-    JsonObject json;
-    json.Set("model", profile.model.name);
+    OrderedJson json;
+    json["model"] = profile.model.name;
     if (profile.mode != ProfileMode::kTime)
-      json.Set("peak_bytes", plan ? plan->peak_bytes : PeakBytes(profile));
-    json.Set("step_seconds", plan ? plan->step_seconds : StepSeconds(profile));
-    if (!flags.output.empty()) json.Set("output", flags.output);
-    json.Print();
+      json["peak_bytes"] = plan ? plan->peak_bytes : PeakBytes(profile);
+    json["step_seconds"] = plan ? plan->step_seconds : StepSeconds(profile);
+    if (!flags.output.empty()) json["output"] = flags.output;
+    PrintJson(json);
   } else if (!flags.output.empty()) {
     std::cout << "Wrote " << Printable(flags.output) << ".\n";
   } else if (plan) {
@@ -58,13 +57,15 @@ absl::Status RunReport(const ReportFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineReport(Flags& flags) {
+Work DefineReport(CLI::App& app) {
   auto given = std::make_shared<ReportFlags>();
-  flags.Positional("PROFILE", &given->profile,
-                   "A file from `lowtide profile -o`, or a torch.profiler trace");
-  flags.Text("--plan", &given->plan, "A plan made from that profile");
-  flags.Text("-o,--output", &given->output,
-             "report.html, trace.json for Perfetto, or ops.csv; by default, tables are printed");
+  app.add_option("PROFILE", given->profile,
+                 "A file from `lowtide profile -o`, or a torch.profiler trace")
+      ->required();
+  app.add_option("--plan", given->plan, "A plan made from that profile");
+  app.add_option(
+      "-o,--output", given->output,
+      "report.html, trace.json for Perfetto, or ops.csv; by default, tables are printed");
   return [given](const Context& context) { return RunReport(*given, context); };
 }
 

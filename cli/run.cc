@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
-#include "graph/signals.h"
-#include "graph/status.h"
+#include "base/signals.h"
+#include "base/status.h"
 #include "models/errors.h"
 #include "report/progress.h"
 #include "runtime/memory/device.h"

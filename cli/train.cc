@@ -7,17 +7,17 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "cli/command.h"
-#include "cli/json.h"
 #include "cli/model_flags.h"
 #include "cli/run.h"
 #include "cli/trained_file.h"
 #include "graph/format.h"
 #include "graph/names.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "models/errors.h"
 #include "planner/planner.h"
+#include "report/shortfall.h"
 #include "report/text.h"
 #include "runtime/memory/device.h"
 
@@ -60,10 +60,10 @@ absl::StatusOr<Plan> ProfileAndPlan(Trainer& trainer, ProfileOptions profiling,
                      "out. Use a smaller batch.\n  cause: ", profile.status().message()));
   }
   LOWTIDE_RETURN_IF_ERROR(profile.status());
-  return MakePlan(*profile, {.budget_bytes = budget.Resolve(PeakBytes(*profile),
-                                                            profile->device.capacity_bytes),
-                             .strategy = strategy,
-                             .host_limit_bytes = profiling.host_limit_bytes});
+  return PlanOrExplain(*profile, {.budget_bytes = budget.Resolve(PeakBytes(*profile),
+                                                                 profile->device.capacity_bytes),
+                                  .strategy = strategy,
+                                  .host_limit_bytes = profiling.host_limit_bytes});
 }
 
 absl::StatusOr<Baseline> RunBaseline(Trainer& trainer, const RunOptions& planned, bool may_fit) {
@@ -90,32 +90,32 @@ absl::Status Verify(Trainer& trainer, const RunOptions& planned, c10::Device dev
   return absl::OkStatus();
 }
 
-void PrintJson(const Outcome& outcome) {
+void PrintAsJson(const Outcome& outcome) {
   const Plan& plan = *outcome.plan;
   const Run& run = outcome.run;
-  JsonObject json;
-  json.Set("model", plan.model.name);
-  json.Set("strategy", Name(plan.strategy));
-  json.Set("budget_bytes", plan.budget_bytes);
-  json.Set("peak_bytes", run.peak_bytes);
-  json.Set("step_seconds", run.step_seconds);
-  json.Set("predicted_peak_bytes", plan.peak_bytes);
-  json.Set("predicted_step_seconds", plan.step_seconds);
-  json.Set("unplanned_peak_bytes", plan.unplanned_peak_bytes);
-  json.Set("unplanned_step_seconds", plan.unplanned_step_seconds);
-  json.Set("swapped_bytes", run.last_step.swapped_bytes);
-  json.Set("recomputed_bytes", run.last_step.recomputed_bytes);
-  json.Set("unplanned_evictions", run.last_step.unplanned_evictions);
-  json.Set("unmatched_ops", run.last_step.unmatched_ops);
-  json.Set("losses", run.losses);
+  OrderedJson json;
+  json["model"] = plan.model.name;
+  json["strategy"] = Name(plan.strategy);
+  json["budget_bytes"] = plan.budget_bytes;
+  json["peak_bytes"] = run.peak_bytes;
+  json["step_seconds"] = run.step_seconds;
+  json["predicted_peak_bytes"] = plan.peak_bytes;
+  json["predicted_step_seconds"] = plan.step_seconds;
+  json["unplanned_peak_bytes"] = plan.unplanned_peak_bytes;
+  json["unplanned_step_seconds"] = plan.unplanned_step_seconds;
+  json["swapped_bytes"] = run.last_step.swapped_bytes;
+  json["recomputed_bytes"] = run.last_step.recomputed_bytes;
+  json["unplanned_evictions"] = run.last_step.unplanned_evictions;
+  json["unmatched_ops"] = run.last_step.unmatched_ops;
+  json["losses"] = run.losses;
   if (outcome.baseline) {
-    json.Set("baseline", outcome.baseline->swapped ? "swap" : "unplanned");
-    json.Set("baseline_peak_bytes", outcome.baseline->run.peak_bytes);
-    json.Set("baseline_step_seconds", outcome.baseline->run.step_seconds);
-    json.Set("identical", !outcome.difference);
-    if (outcome.difference) json.Set("first_difference", *outcome.difference);
+    json["baseline"] = outcome.baseline->swapped ? "swap" : "unplanned";
+    json["baseline_peak_bytes"] = outcome.baseline->run.peak_bytes;
+    json["baseline_step_seconds"] = outcome.baseline->run.step_seconds;
+    json["identical"] = !outcome.difference;
+    if (outcome.difference) json["first_difference"] = *outcome.difference;
   }
-  json.Print();
+  PrintJson(json);
 }
 
 void PrintText(const Outcome& outcome) {
@@ -247,7 +247,7 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
   // The baseline's weights are then the ones to trust.
   if (outcome.difference) LOWTIDE_RETURN_IF_ERROR(output.Save(*trainer));
   if (context.json) {
-    PrintJson(outcome);
+    PrintAsJson(outcome);
   } else {
     PrintText(outcome);
     if (!flags.output.empty()) std::cout << "Wrote " << Printable(flags.output) << ".\n";
@@ -262,16 +262,16 @@ absl::Status Train(const TrainFlags& flags, const Context& context) {
 
 }  // namespace
 
-Work DefineTrain(Flags& flags) {
+Work DefineTrain(CLI::App& app) {
   auto given = std::make_shared<TrainFlags>();
-  AddModelFlags(flags, &given->model);
-  flags.Text("--budget", &given->budget,
-             "20GiB, 50% of the unplanned peak, or auto. Profiles and plans first");
-  flags.Text("--strategy", &given->strategy, "With --budget: best, msps, recompute or swap");
-  flags.Text("--plan", &given->plan, "Instead of --budget, a file from `lowtide plan -o`");
-  flags.Integer("--steps", &given->steps, 1, "How many steps to train for");
-  flags.Switch("--verify", &given->verify, "Train without a plan too, and compare bit for bit");
-  flags.Text("-o,--output", &given->output, "Where to write the trained model");
+  AddModelFlags(app, &given->model);
+  app.add_option("--budget", given->budget,
+                 "20GiB, 50% of the unplanned peak, or auto. Profiles and plans first");
+  app.add_option("--strategy", given->strategy, "With --budget: best, msps, recompute or swap");
+  app.add_option("--plan", given->plan, "Instead of --budget, a file from `lowtide plan -o`");
+  AddInteger(app, "--steps", given->steps, 1, "How many steps to train for");
+  app.add_flag("--verify", given->verify, "Train without a plan too, and compare bit for bit");
+  app.add_option("-o,--output", given->output, "Where to write the trained model");
   return [given](const Context& context) { return Train(*given, context); };
 }
 

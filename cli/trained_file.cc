@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/status.h"
 #include "cli/command.h"
-#include "graph/status.h"
 #include "models/errors.h"
 
 namespace lowtide::core {

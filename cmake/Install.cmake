@@ -16,7 +16,7 @@ if(SKBUILD)
   install(TARGETS lowtide_python DESTINATION lowtide)
   install(FILES ${PROJECT_BINARY_DIR}/python/lowtide/_build.py DESTINATION lowtide)
   # Each of these begins with its library's licence. Abseil's is Lowtide's own.
-  foreach(notice CLI/CLI.hpp nlohmann/LICENSE zlib/zlib.h)
+  foreach(notice CLI/CLI.hpp csv/LICENSE nlohmann/LICENSE zlib/zlib.h)
     cmake_path(GET notice PARENT_PATH library)
     install(FILES ${LOWTIDE_LIBRARIES}/${notice} DESTINATION lowtide/licenses/${library})
   endforeach()

@@ -1,5 +1,5 @@
-# Defines lowtide_libraries: Abseil, zlib, nlohmann's JSON and CLI11, built from source and linked
-# in. Sets LOWTIDE_LIBRARIES to their folder, which has uPlot too.
+# Defines lowtide_libraries: Abseil, zlib, nlohmann's JSON, csv-parser and CLI11, built from source
+# and linked in. Sets LOWTIDE_LIBRARIES to their folder, which has uPlot too.
 
 set(LOWTIDE_LIBRARIES ${PROJECT_SOURCE_DIR}/third_party) # A source package carries them.
 if(NOT EXISTS ${LOWTIDE_LIBRARIES})
@@ -21,9 +21,13 @@ block()
   list(FILTER sources EXCLUDE REGEX "test|bench|fuzz|matcher|print_hash|_win\\.|/hashtable\\.|/profile_")
   list(TRANSFORM sources PREPEND ${LOWTIDE_LIBRARIES}/)
   file(GLOB zlib ${LOWTIDE_LIBRARIES}/zlib/*.c)
-  add_library(lowtide_libraries STATIC ${sources} ${zlib})
+  file(GLOB_RECURSE csv ${LOWTIDE_LIBRARIES}/csv/*.cpp)
+  set_source_files_properties(${csv} PROPERTIES UNITY_GROUP csv)
+  add_library(lowtide_libraries STATIC ${sources} ${zlib} ${csv})
+  set_target_properties(lowtide_libraries PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(lowtide_libraries SYSTEM PUBLIC
-    ${LOWTIDE_LIBRARIES} ${LOWTIDE_LIBRARIES}/zlib)
+    ${LOWTIDE_LIBRARIES} ${LOWTIDE_LIBRARIES}/zlib ${LOWTIDE_LIBRARIES}/csv)
+  target_compile_definitions(lowtide_libraries PUBLIC CSV_ENABLE_THREADS=0)
   target_compile_options(lowtide_libraries PRIVATE -w)
 
   # Other packages in the process bring copies of their own, which must not stand in for these.

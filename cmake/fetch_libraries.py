@@ -37,6 +37,12 @@ PACKAGES = [
         is_source=True,
     ),
     Package(
+        "fastpycsv==5.6.0",
+        "4e1afb3c3006d24c3e9985edf1292e96e2b8f132fcbd61445ba993f5fcb4534f",
+        {"*/include": "csv", "*/LICENSE": "csv/LICENSE"},
+        is_source=True,
+    ),
+    Package(
         "nlohmann-json==3.12.0",
         "5f6132720fb25d0d70bf0742f8397b49a540dcc193e7312a914f6aa49f054810",
         {"*/include/nlohmann": "nlohmann", "*/licenses/LICENSE": "nlohmann/LICENSE"},

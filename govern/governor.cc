@@ -8,9 +8,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 #include "govern/limit.h"
 #include "govern/routine.h"
-#include "graph/status.h"
 #include "runtime/memory/device.h"
 
 namespace lowtide::core {

@@ -11,9 +11,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "base/units.h"
 #include "graph/plan.h"
 #include "graph/profile.h"
-#include "graph/units.h"
 #include "profiler/subject.h"
 #include "runtime/step_stats.h"
 

@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "planner/planner.h"
+#include "report/shortfall.h"
 #include "runtime/memory/device.h"
 
 namespace lowtide::core {

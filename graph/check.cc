@@ -54,6 +54,11 @@ class GraphChecker {
     const Op& op = graph_[id];
     if (!AreSizes({op.start_bytes, op.peak_bytes, op.end_bytes})) return kBadSize;
     if (!AreTimes({op.device_seconds, op.host_seconds, op.alone_seconds})) return kBadTime;
+    for (const TensorType& type : op.arguments) {
+      if (std::ranges::any_of(type.shape, [](int64_t size) { return size < 0; })) {
+        return ".tensors has a negative size";
+      }
+    }
     if (op.forward_op >= graph_.end()) return ".forward_op names no op";
     for (const ValueId input : op.inputs) {
       if (!IsBelow(input, graph_.values.size())) return ".inputs names no value";

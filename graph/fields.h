@@ -55,12 +55,18 @@ void VisitFields(Is<Shortcut> auto& shortcut, auto&& visit) {
   visit("time_share", shortcut.time_share);
 }
 
+void VisitFields(Is<TensorType> auto& type, auto&& visit) {
+  visit("dtype", type.dtype);
+  visit("shape", type.shape);
+}
+
 void VisitFields(Is<Op> auto& op, auto&& visit) {
   visit("name", op.name);
   visit("phase", op.phase);
   visit("module", op.module);
   visit("source", op.source);
-  visit("arguments", op.arguments);
+  visit("tensors", op.arguments);
+  VisitIfSet("unlisted_tensors", op.unlisted_arguments, visit);
   visit("forward_op", op.forward_op);
   visit("signature", op.signature);
   visit("inputs", op.inputs);
@@ -125,7 +131,7 @@ void VisitFields(Is<Profile> auto& profile, auto&& visit) {
   visit("device", profile.device);
   visit("torch_version", profile.torch_version);
   visit("mode", profile.mode);
-  visit("prediction", profile.prediction);
+  VisitIfSet("prediction", profile.prediction, visit);
   visit("steps", profile.steps);
   visit("ops", profile.graph.ops);
   visit("values", profile.graph.values);
@@ -177,9 +183,9 @@ void VisitFields(Is<Plan> auto& plan, auto&& visit) {
   visit("unplanned_peak_bytes", plan.unplanned_peak_bytes);
   visit("unplanned_step_seconds", plan.unplanned_step_seconds);
   visit("start_bytes", plan.start_bytes);
-  visit("pages", plan.pages);
-  visit("passes", plan.passes);
-  visit("partitions", plan.partitions);
+  VisitIfSet("pages", plan.pages, visit);
+  VisitIfSet("passes", plan.passes, visit);
+  VisitIfSet("partitions", plan.partitions, visit);
   visit("values", plan.values);
   visit("actions", plan.actions);
   visit("ops", plan.ops);

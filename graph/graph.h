@@ -14,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include "graph/tensor_type.h"
+
 namespace lowtide::core {
 
 // An index that cannot be mixed up with an index of something else. The default is "none".
@@ -68,10 +70,12 @@ struct Shortcut {
 struct Op {
   std::string name;  // "aten::addmm"
   Phase phase = Phase::kForward;
-  std::string module;     // "encoder.layer.0.output"; empty for the root.
-  std::string source;     // "model.py:42"; empty if unknown.
-  std::string arguments;  // "bf16[8,512], bf16[512,64]": the tensors that it was given.
-  OpId forward_op;        // For a backward op, the op that it differentiates.
+  std::string module;  // "encoder.layer.0.output"; empty for the root.
+  std::string source;  // "model.py:42"; empty if unknown.
+  OpId forward_op;     // For a backward op, the op that it differentiates.
+
+  std::vector<TensorType> arguments;          // The tensors that it was given.
+  std::optional<int32_t> unlisted_arguments;  // How many more, of which its file says nothing.
 
   // What the op is, whatever its sizes. A plan is matched to a running step by this.
   uint64_t signature = 0;
@@ -111,7 +115,7 @@ enum class Paging : uint8_t {
 struct Value {
   Kind kind = Kind::kActivation;
   std::string name;  // A parameter's or buffer's, also on its gradient; otherwise empty.
-  std::string dtype;
+  Dtype dtype;
   std::vector<int64_t> shape;
   int64_t bytes = 0;  // As the allocator rounds it.
 

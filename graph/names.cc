@@ -1,5 +1,6 @@
 #include "graph/names.h"
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/ascii.h"
@@ -41,6 +42,14 @@ std::string Name(ProfileMode mode) { return WordFor(mode); }
 std::string Name(Verb verb) { return WordFor(verb); }
 std::string Name(Method method) { return WordFor(method); }
 std::string Name(Strategy strategy) { return WordFor(strategy); }
+
+std::string ArgumentsText(const Op& op) {
+  const int64_t shown = std::min<int64_t>(std::ssize(op.arguments), 8);
+  const int64_t more = std::ssize(op.arguments) - shown + op.unlisted_arguments.value_or(0);
+  const auto append = [](std::string* text, const TensorType& type) { *text += TypeText(type); };
+  return absl::StrJoin(op.arguments.begin(), op.arguments.begin() + shown, ", ", append) +
+         (more > 0 ? absl::StrCat(" and ", more, " more") : "");
+}
 
 template <typename Enum>
 absl::StatusOr<Enum> ParseName(std::string_view text) {

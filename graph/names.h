@@ -21,7 +21,10 @@ std::string Name(Verb verb);
 std::string Name(Method method);
 std::string Name(Strategy strategy);
 
-// The inverse of Name, for each of those types. The error lists the words that it takes.
+// "bf16[8,512], bf16[512,64]", and after the eighth, "and 3 more".
+std::string ArgumentsText(const Op& op);
+
+// The inverse of Name, for each of its types. The error lists the words that it takes.
 template <typename Enum>
 absl::StatusOr<Enum> ParseName(std::string_view text);
 

@@ -1,15 +1,14 @@
 #include "graph/op_times.h"
 
 #include <array>
-#include <nlohmann/json.hpp>
+#include <cstdlib>
 #include <optional>
 
 #include "absl/strings/str_split.h"
+#include "base/json.h"
 
 namespace lowtide::core {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr std::array kKeyFields = {
@@ -34,6 +33,19 @@ std::optional<std::pair<OpKey, double>> ParseLine(absl::string_view line) {
 
 }  // namespace
 
+std::vector<TensorType> OpKey::tensors() const {
+  std::vector<TensorType> types;
+  for (const std::string_view word : absl::StrSplit(arguments, absl::ByAnyChar(" ("))) {
+    if (auto type = ParseTensorType(word)) types.push_back(*std::move(type));
+  }
+  return types;
+}
+
+int64_t OpKey::first_listed() const {
+  const size_t list = arguments.find('(');
+  return list == std::string::npos ? 0 : std::strtoll(&arguments[list + 1], nullptr, 10);
+}
+
 std::vector<std::pair<OpKey, double>> ParseOpTimes(std::string_view text) {
   std::vector<std::pair<OpKey, double>> times;
   const absl::string_view lines(text.data(), text.size());
@@ -47,7 +59,7 @@ std::string FormatOpTime(const OpKey& key, double seconds) {
   Json json = {{"format_version", kFormatVersion}, {"seconds", seconds}};
   for (const auto& [name, field] : kKeyFields) json[name] = key.*field;
   // The newline comes first, to end any line that a killed writer left unfinished.
-  return "\n" + json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return "\n" + Dump(json);
 }
 
 }  // namespace lowtide::core

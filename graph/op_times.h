@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "graph/tensor_type.h"
+
 namespace lowtide::core {
 
 // All that an op's time depends on.
@@ -18,6 +20,9 @@ struct OpKey {
   std::string settings;   // PyTorch's switches that choose among kernels.
   std::string device;
   std::string torch_version;
+
+  std::vector<TensorType> tensors() const;
+  int64_t first_listed() const;  // The first number in a list among its arguments, or 0.
 
   auto operator<=>(const OpKey&) const = default;
 };

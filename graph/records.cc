@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <string_view>
 
-#include "graph/json_file.h"
+#include "absl/strings/str_cat.h"
 
 namespace lowtide::core {
 namespace {
 
-using Json = nlohmann::json;
+constexpr int kFormatVersion = 1;
 
 absl::Status Refuse(const std::string& path, const std::string& fault, const FileFormat& format) {
   return absl::InvalidArgumentError(absl::StrCat(path, " ", fault, ". Make ", format.one,
@@ -64,7 +64,24 @@ absl::Status CheckHeader(const Json& json, const std::string& path, const FileFo
 
 }  // namespace
 
-absl::Status DamagedFile(const std::string& path, const std::string& fault,
+std::string RecordFileText(const OrderedJson& fields, const FileFormat& format) {
+  std::string text = absl::StrCat("{\n  \"format\": \"lowtide-", format.name,
+                                  "\",\n  \"format_version\": ", kFormatVersion);
+  for (const auto& [name, field] : fields.items()) {
+    absl::StrAppend(&text, ",\n  \"", name, "\": ");
+    if (!field.is_array() || field.empty() || !field[0].is_object()) {
+      text += Dump(field);
+      continue;
+    }
+    for (size_t i = 0; i < field.size(); ++i) {
+      absl::StrAppend(&text, i == 0 ? "[" : ",", "\n    ", Dump(field[i]));
+    }
+    text += "\n  ]";
+  }
+  return text + "\n}\n";
+}
+
+absl::Status DamagedFile(const std::string& path, std::string_view fault,
                          const FileFormat& format) {
   return Refuse(path, absl::StrCat("is damaged: ", fault), format);
 }

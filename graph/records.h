@@ -3,11 +3,6 @@
 #ifndef LOWTIDE_GRAPH_RECORDS_H_
 #define LOWTIDE_GRAPH_RECORDS_H_
 
-#include <array>
-#include <charconv>
-#include <cmath>
-#include <limits>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -16,14 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "base/json.h"
+#include "base/status.h"
 #include "graph/fields.h"
-#include "graph/files.h"
 #include "graph/names.h"
-#include "graph/status.h"
 
 namespace lowtide::core {
-
-inline constexpr int kFormatVersion = 1;
 
 struct FileFormat {
   const char* name;     // "profile", which the file gives as "lowtide-profile".
@@ -42,235 +36,127 @@ struct AnyVisitor {
 template <typename T>
 concept Record = requires(T record) { VisitFields(record, AnyVisitor{}); };
 
-// Writes each field of the file, and each record of its lists, on a line of its own.
-class RecordWriter {
- public:
-  explicit RecordWriter(const FileFormat& format)
-      : text_(absl::StrCat("{\n  \"format\": \"lowtide-", format.name,
-                           "\",\n  \"format_version\": ", kFormatVersion)) {}
+template <typename T>
+concept Optional = requires(T member) { member.has_value(); };
 
-  template <typename T>
-  void Line(const char* name, const T& member) {
-    absl::StrAppend(&text_, ",\n  \"", name, "\": ");
-    Write(member);
-  }
+template <typename T>
+concept List = std::same_as<T, std::vector<typename T::value_type>>;
 
-  template <typename T>
-  void Line(const char* name, const std::optional<T>& member) {
-    if (member) Line(name, *member);
-  }
-
-  // `extra` may add fields to the record at each index.
-  template <Record T>
-  void Lines(const char* name, const std::vector<T>& records, auto extra) {
-    absl::StrAppend(&text_, ",\n  \"", name, "\": [");
-    for (size_t i = 0; i < records.size(); ++i) {
-      text_ += i == 0 ? "\n    {" : ",\n    {";
-      Fields(records[i]);
-      extra(i);
-      text_ += '}';
-    }
-    text_ += records.empty() ? "]" : "\n  ]";
-  }
-
-  template <Record T>
-  void Line(const char* name, const std::vector<T>& records) {
-    Lines(name, records, [](size_t) {});
-  }
-
-  void Field(const char* name, const auto& member) {
-    absl::StrAppend(&text_, text_.back() == '{' ? "\"" : ", \"", name, "\": ");
-    Write(member);
-  }
-
-  void Fields(const auto& record) {
-    VisitFields(record, [this](const char* name, const auto& member) { Field(name, member); });
-  }
-
-  std::string Text() const { return text_ + "\n}\n"; }
-  absl::Status Save(const std::string& path) const { return WriteFile(path, Text()); }
-
- private:
-  void Write(bool flag) { text_ += flag ? "true" : "false"; }
-  void Write(std::signed_integral auto number) { absl::StrAppend(&text_, number); }
-  // As a number, a hash would lose bits in readers that have only doubles.
-  void Write(uint64_t hash) { absl::StrAppendFormat(&text_, "\"%016x\"", hash); }
-
-  void Write(std::floating_point auto number) {
-    std::array<char, 32> digits{};
-    char* const end = std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr;
-    text_ += std::isfinite(number) ? std::string(digits.data(), end) : "null";
-  }
-
-  void Write(const std::string& text) {
-    text_ += nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  }
-
-  template <typename Tag>
-  void Write(Id<Tag> id) {
-    text_ += id ? absl::StrCat(id.index) : "null";
-  }
-
-  template <typename Enum>
-    requires std::is_enum_v<Enum>
-  void Write(Enum word) {
-    Write(Name(word));
-  }
-
-  template <typename T>
-  void Write(const std::optional<T>& member) {
-    if (member) {
-      Write(*member);
-    } else {
-      text_ += "null";
-    }
-  }
-
-  template <typename T>
-  void Write(const std::vector<T>& list) {
-    text_ += '[';
-    for (size_t i = 0; i < list.size(); ++i) {
-      if (i > 0) text_ += ", ";
-      Write(list[i]);
-    }
-    text_ += ']';
-  }
-
-  void Write(const Record auto& record) {
-    text_ += '{';
-    Fields(record);
-    text_ += '}';
-  }
-
-  std::string text_;
+// Thrown while a file is read: ".ops[12].inputs[0] is not an index or null".
+struct FieldFault {
+  std::string text;
 };
 
-// Each Read returns whether it worked. After a failure, fault() says where and why.
-class RecordReader {
- public:
-  using Json = nlohmann::json;
-
-  bool Read(const Json& json, Record auto& record) {
-    if (!json.is_object()) return Fail("an object");
-    VisitFields(record, [&](const char* name, auto& member) {
-      if (!fault_.empty()) return;
-      const auto field = json.find(name);
-      if (field == json.end() && IsOptional(member)) return;
-      if (field == json.end()) fault_ = " is missing";
-      if (!fault_.empty() || !Read(*field, member)) fault_ = absl::StrCat(".", name, fault_);
-    });
-    return fault_.empty();
+// Runs `read`, and puts `place` in front of its fault.
+void Within(const auto& place, const auto& read) {
+  try {
+    read();
+  } catch (const FieldFault& fault) {
+    throw FieldFault{place() + fault.text};
+  } catch (const Json::exception& error) {
+    const std::string what = error.what();  // It starts with the library's code for it.
+    throw FieldFault{place() + ":" + what.substr(what.find(' '))};
   }
+}
 
-  std::string fault() const { return fault_.substr(1); }
+template <typename Tag>
+void to_json(OrderedJson& json, Id<Tag> id) {
+  if (id) json = id.index;
+}
 
- private:
-  static bool IsOptional(const auto& member) {
-    return requires { member.has_value(); };
+template <typename Tag>
+void from_json(const Json& json, Id<Tag>& id) {
+  if (json.is_null()) return;
+  if (json < 0 || json > INT32_MAX || json != json.get_to(id.index)) {
+    throw FieldFault{" is not an index or null"};
   }
+}
 
-  bool Fail(const char* expected) {
-    fault_ = absl::StrCat(" is not ", expected);
-    return false;
+inline void to_json(OrderedJson& json, const Dtype& dtype) { json = ShortName(dtype); }
+inline void from_json(const Json& json, Dtype& dtype) {
+  dtype = ParseDtype(json.get<std::string>());
+}
+
+template <typename T>
+OrderedJson FieldToJson(const T& member) {
+  if constexpr (Optional<T>) {
+    return member ? FieldToJson(*member) : nullptr;
+  } else if constexpr (std::is_enum_v<T>) {
+    return Name(member);
+  } else if constexpr (std::is_same_v<T, uint64_t>) {
+    // As a number, a hash would lose bits in readers that have only doubles.
+    return absl::StrFormat("%016x", member);
+  } else {
+    return member;
   }
+}
 
-  bool Read(const Json& json, bool& flag) {
-    if (!json.is_boolean()) return Fail("true or false");
-    flag = json.get<bool>();
-    return true;
-  }
-
-  template <std::floating_point Real>
-  bool Read(const Json& json, Real& number) {
-    if (!json.is_number()) return Fail("a number");
-    number = json.get<Real>();
-    return true;
-  }
-
-  // Tools that rewrite JSON may spell a whole number 1024.0 or 1e3.
-  template <std::signed_integral Integer>
-  bool Read(const Json& json, Integer& number) {
-    constexpr Integer kMost = std::numeric_limits<Integer>::max();
-    if (!json.is_number()) return Fail("a whole number");
-    const double rough = json.get<double>();
-    if (rough != std::floor(rough)) return Fail("a whole number");
-    if (std::abs(rough) > static_cast<double>(kMost)) return Fail("in range");
-    number = std::abs(rough) < static_cast<double>(kMost) ? json.get<Integer>()
-                                                          : (rough < 0 ? -kMost : kMost);
-    return true;
-  }
-
-  bool Read(const Json& json, std::string& text) {
-    if (!json.is_string()) return Fail("a string");
-    text = json.get<std::string>();
-    return true;
-  }
-
-  bool Read(const Json& json, uint64_t& hash) {
-    return (json.is_string() && absl::SimpleHexAtoi(json.get<std::string>(), &hash)) ||
-           Fail("a string of up to 16 hex digits");
-  }
-
-  template <typename Tag>
-  bool Read(const Json& json, Id<Tag>& id) {
-    return json.is_null() || (Read(json, id.index) && id) || Fail("an index or null");
-  }
-
-  template <typename Enum>
-    requires std::is_enum_v<Enum>
-  bool Read(const Json& json, Enum& word) {
-    if (!json.is_string()) return Fail("a string");
-    const absl::StatusOr<Enum> parsed = ParseName<Enum>(json.get<std::string>());
-    if (parsed.ok()) {
-      word = *parsed;
-    } else {
-      fault_ = absl::StrCat(": ", parsed.status().message());
-      fault_.pop_back();
+template <typename T>
+void ReadField(const Json& json, T& member) {
+  if constexpr (Optional<T>) {
+    if (!json.is_null()) ReadField(json, member.emplace());
+  } else if constexpr (std::is_enum_v<T>) {
+    const absl::StatusOr<T> word = ParseName<T>(json.get<std::string>());
+    if (!word.ok()) throw FieldFault{absl::StrCat(": ", word.status().message())};
+    member = *word;
+  } else if constexpr (std::is_same_v<T, uint64_t>) {
+    if (!absl::SimpleHexAtoi(json.get<std::string>(), &member)) throw FieldFault{" is not a hash"};
+  } else if constexpr (List<T>) {
+    for (const Json& item : json.get_ref<const Json::array_t&>()) {
+      Within([&] { return absl::StrCat("[", member.size() - 1, "]"); },
+             [&] { ReadField(item, member.emplace_back()); });
     }
-    return parsed.ok();
+  } else if constexpr (std::signed_integral<T>) {
+    // The library would round, and wrap around. Other tools may spell a whole number 1024.0.
+    if (json != json.get_to(member)) throw FieldFault{" is not a whole number in range"};
+  } else {
+    json.get_to(member);
   }
+}
 
-  template <typename T>
-  bool Read(const Json& json, std::optional<T>& member) {
-    return json.is_null() || Read(json, member.emplace());
-  }
-
-  template <typename T>
-  bool Read(const Json& json, std::vector<T>& list) {
-    if (!json.is_array()) return Fail("a list");
-    for (const Json& item : json) {
-      if (!Read(item, list.emplace_back())) {
-        fault_ = absl::StrCat("[", list.size() - 1, "]", fault_);
-        return false;
-      }
-    }
-    return true;
-  }
-
-  std::string fault_;
-};
+// With the header, and with each field, and each record of a list, on a line of its own.
+std::string RecordFileText(const OrderedJson& fields, const FileFormat& format);
 
 // The file's JSON, if it has that format and a version that can be read.
-absl::StatusOr<nlohmann::json> ParseRecordFile(const std::string& path, const FileFormat& format);
+absl::StatusOr<Json> ParseRecordFile(const std::string& path, const FileFormat& format);
 
-absl::Status DamagedFile(const std::string& path, const std::string& fault,
-                         const FileFormat& format);
+absl::Status DamagedFile(const std::string& path, std::string_view fault, const FileFormat& format);
 
-// `check` says what is wrong with a record whose fields all have the right types.
+// `check` says what is wrong with a record whose fields all have the right types. `migrate` brings
+// an earlier release's file up to date.
 template <Record T>
 absl::StatusOr<T> LoadRecord(const std::string& path, const FileFormat& format,
-                             absl::Status (*check)(const T&)) {
-  LOWTIDE_ASSIGN_OR_RETURN(const nlohmann::json json, ParseRecordFile(path, format));
+                             absl::Status (*check)(const T&), void (*migrate)(Json&) = nullptr) {
+  LOWTIDE_ASSIGN_OR_RETURN(Json json, ParseRecordFile(path, format));
   T loaded;
-  if (RecordReader reader; !reader.Read(json, loaded)) {
-    return DamagedFile(path, reader.fault(), format);
+  try {
+    if (migrate != nullptr) migrate(json);
+    json.get_to(loaded);
+  } catch (const FieldFault& fault) {
+    return DamagedFile(path, absl::StripSuffix(fault.text.substr(1), "."), format);
   }
-  if (const absl::Status status = check(loaded); !status.ok()) {
-    return DamagedFile(path, std::string(status.message()), format);
-  }
+  const absl::Status status = check(loaded);
+  if (!status.ok()) return DamagedFile(path, status.message(), format);
   return loaded;
 }
 
 }  // namespace lowtide::core
+
+template <lowtide::core::Record T>
+struct nlohmann::adl_serializer<T> {
+  static void to_json(ordered_json& json, const T& record) {
+    VisitFields(record, [&](const char* name, const auto& member) {
+      json[name] = lowtide::core::FieldToJson(member);
+    });
+  }
+
+  static void from_json(const json& json, T& record) {
+    VisitFields(record, [&]<typename Member>(const char* name, Member& member) {
+      if (lowtide::core::Optional<Member> && !json.contains(name)) return;
+      lowtide::core::Within([name] { return absl::StrCat(".", name); },
+                            [&] { lowtide::core::ReadField(json.at(name), member); });
+    });
+  }
+};
 
 #endif  // LOWTIDE_GRAPH_RECORDS_H_

@@ -10,8 +10,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "models/errors.h"
 
 namespace lowtide::core {

@@ -13,7 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "graph/status.h"
+#include "base/status.h"
 #include "models/values.h"
 
 namespace lowtide::core {

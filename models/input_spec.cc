@@ -14,8 +14,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "graph/numbers.h"
-#include "graph/status.h"
+#include "base/numbers.h"
+#include "base/status.h"
+#include "graph/tensor_type.h"
 
 namespace lowtide::core {
 namespace {
@@ -26,35 +27,33 @@ constexpr size_t kMaxDimensions = 64;
 // Up to here a double holds every integer.
 constexpr double kMaxExactInteger = 0x1p53;
 
-struct Dtype {
+struct RandomType {
   ScalarType type;
-  std::array<const char*, 4> names;
   double least = -kMaxExactInteger;  // For integers.
   double most = kMaxExactInteger;
+
+  std::string name() const { return DtypeName(type); }
 };
 
-constexpr std::array<Dtype, 11> kDtypes = {{
-    {ScalarType::Float, {"float32", "float", "f32", "fp32"}},
-    {ScalarType::Double, {"float64", "double", "f64", "fp64"}},
-    {ScalarType::Half, {"float16", "half", "f16", "fp16"}},
-    {ScalarType::BFloat16, {"bfloat16", "bf16"}},
-    {ScalarType::ComplexFloat, {"complex64", "cfloat"}},
-    {ScalarType::Long, {"int64", "long", "i64", "int"}},
-    {ScalarType::Int, {"int32", "i32"}, INT32_MIN, INT32_MAX},
-    {ScalarType::Short, {"int16", "short", "i16"}, INT16_MIN, INT16_MAX},
-    {ScalarType::Char, {"int8", "i8"}, INT8_MIN, INT8_MAX},
-    {ScalarType::Byte, {"uint8", "u8"}, 0, UINT8_MAX},
-    {ScalarType::Bool, {"bool"}, 0, 1},
-}};
+constexpr auto kRandomTypes = std::to_array<RandomType>({
+    {ScalarType::Float},
+    {ScalarType::Double},
+    {ScalarType::Half},
+    {ScalarType::BFloat16},
+    {ScalarType::ComplexFloat},
+    {ScalarType::Long},
+    {ScalarType::Int, INT32_MIN, INT32_MAX},
+    {ScalarType::Short, INT16_MIN, INT16_MAX},
+    {ScalarType::Char, INT8_MIN, INT8_MAX},
+    {ScalarType::Byte, 0, UINT8_MAX},
+    {ScalarType::Bool, 0, 1},
+});
 
-const Dtype* FindDtype(absl::string_view name) {
-  absl::ConsumePrefix(&name, "torch.");
-  for (const Dtype& dtype : kDtypes) {
-    for (const char* alias : dtype.names) {
-      if (alias != nullptr && name == alias) return &dtype;
-    }
-  }
-  return nullptr;
+const RandomType* FindDtype(std::string_view text) {
+  // As with `dtype=int`, which is what an embedding takes.
+  const std::string name = ParseDtype(text == "int" || text == "torch.int" ? "int64" : text).name;
+  const auto* const found = std::ranges::find(kRandomTypes, name, &RandomType::name);
+  return found == kRandomTypes.end() ? nullptr : found;
 }
 
 absl::StatusOr<RandomTensor::Range> ParseRange(const std::string& text, bool integral) {
@@ -75,10 +74,10 @@ absl::StatusOr<RandomTensor::Range> ParseRange(const std::string& text, bool int
   return range;
 }
 
-absl::Status CheckIntegerRange(const RandomTensor::Range& range, const Dtype& dtype) {
+absl::Status CheckIntegerRange(const RandomTensor::Range& range, const RandomType& dtype) {
   if (range.low < dtype.least || std::max(range.low, range.high - 1) > dtype.most) {
     return absl::InvalidArgumentError(
-        absl::StrCat("The range does not fit ", dtype.names[0], ". Narrow it."));
+        absl::StrCat("The range does not fit ", dtype.name(), ". Narrow it."));
   }
   if (range.high == range.low + 1) {
     const auto low = static_cast<int64_t>(range.low);
@@ -99,7 +98,7 @@ absl::StatusOr<InputSpec> ParseRandomTensor(std::vector<int64_t> shape, absl::st
   }
   RandomTensor tensor;
   tensor.shape = std::move(shape);
-  const Dtype* dtype = nullptr;
+  const RandomType* dtype = nullptr;
   std::string range;
   for (absl::string_view option : absl::StrSplit(options, ':', absl::SkipWhitespace())) {
     option = absl::StripAsciiWhitespace(option);
@@ -111,8 +110,8 @@ absl::StatusOr<InputSpec> ParseRandomTensor(std::vector<int64_t> shape, absl::st
       dtype = FindDtype(option);
     } else {
       std::string names;
-      for (const Dtype& known : kDtypes) {
-        absl::StrAppend(&names, names.empty() ? "" : ", ", known.names[0]);
+      for (const RandomType& known : kRandomTypes) {
+        absl::StrAppend(&names, names.empty() ? "" : ", ", known.name());
       }
       return absl::InvalidArgumentError(absl::StrCat("'", option, "' does not belong there. ",
                                                      "A shape may be followed by one type (", names,
@@ -233,9 +232,6 @@ std::string WithBatch(const std::string& text, int64_t batch) {
                       absl::StrReplaceAll(sizes, {{"b", absl::StrCat(batch)}}), text.substr(end));
 }
 
-std::string DtypeName(ScalarType dtype) {
-  const auto* known = std::ranges::find(kDtypes, dtype, &Dtype::type);
-  return known != kDtypes.end() ? known->names[0] : absl::AsciiStrToLower(c10::toString(dtype));
-}
+std::string DtypeName(ScalarType dtype) { return ParseDtype(c10::toString(dtype)).name; }
 
 }  // namespace lowtide::core

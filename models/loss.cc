@@ -16,7 +16,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "graph/status.h"
+#include "base/status.h"
 #include "models/open.h"
 #include "models/values.h"
 

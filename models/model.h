@@ -13,7 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "graph/files.h"
+#include "base/files.h"
 #include "models/listing.h"
 #include "models/opener.h"
 #include "models/values.h"

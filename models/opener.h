@@ -13,7 +13,7 @@ namespace lowtide::core {
 class Model;
 struct ModelSource;
 
-// Errors follow graph/status.h.
+// Errors follow base/status.h.
 using ModelOpener = std::function<absl::StatusOr<std::unique_ptr<Model>>(const ModelSource&)>;
 
 }  // namespace lowtide::core

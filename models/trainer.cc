@@ -10,8 +10,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "graph/files.h"
-#include "graph/status.h"
+#include "base/files.h"
+#include "base/status.h"
 #include "models/autocast.h"
 #include "models/batch.h"
 #include "models/errors.h"

@@ -7,7 +7,7 @@
 #include <ranges>
 #include <utility>
 
-#include "graph/units.h"
+#include "base/units.h"
 #include "planner/paging.h"
 #include "planner/skyline.h"
 

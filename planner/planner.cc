@@ -4,8 +4,9 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "graph/check.h"
-#include "graph/status.h"
 #include "planner/cut.h"
 #include "planner/cycle.h"
 #include "planner/search.h"
@@ -345,7 +346,7 @@ std::vector<PlannedValue> ListValues(const Step& step, const Outcome& outcome) {
 
 }  // namespace
 
-absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options) {
+absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options, Plan* lowest) {
   LOWTIDE_RETURN_IF_ERROR(CheckInputs(profile, options));
   if (options.budget_bytes < 0) {
     return absl::InvalidArgumentError("The budget is negative. Write a size such as 20GiB.");
@@ -386,7 +387,9 @@ absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options
         " This is a bug in Lowtide: report it with the profile, and try another strategy."));
   }
   if (plan.peak_bytes > options.budget_bytes && !options.settle) {
-    return absl::ResourceExhaustedError(ExplainShortfall(profile, plan, options));
+    if (lowest != nullptr) *lowest = plan;
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "The lowest reachable peak is ", FormatAtLeast(plan.peak_bytes), ". Raise the budget."));
   }
   return plan;
 }

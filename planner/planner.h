@@ -23,12 +23,9 @@ struct PlanOptions {
   bool settle = false;
 };
 
-// Fails with ResourceExhausted, and the words of ExplainShortfall, if the budget cannot be met.
-absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options);
-
-// For a plan whose peak is over its budget: that peak, what holds the memory there, and what would
-// help.
-std::string ExplainShortfall(const Profile& profile, const Plan& plan, const PlanOptions& options);
+// Fails with ResourceExhausted if the budget cannot be met. `lowest` then gets the nearest plan.
+absl::StatusOr<Plan> MakePlan(const Profile& profile, const PlanOptions& options,
+                              Plan* lowest = nullptr);
 
 struct CurvePoint {
   int64_t peak_bytes = 0;

@@ -1,4 +1,7 @@
 // Turns a layout into actions, and times its copies.
+//
+// Copies out start as soon as the program lets go. Drops come as late, and prefetches as early, as
+// the limit allows, up to where a link of half the speed would have finished.
 
 #ifndef LOWTIDE_PLANNER_SCHEDULE_H_
 #define LOWTIDE_PLANNER_SCHEDULE_H_

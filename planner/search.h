@@ -1,4 +1,16 @@
 // Searches for the fastest layout inside a limit, and for the lowest one.
+//
+// 1. A minimum cut (cut.h) gives a first layout. Identical blocks all flip at one price, so it
+//    takes the leaner cut for just enough of the first ones.
+// 2. A cut may chain reruns through the whole model, which brings everything back at once. So cuts
+//    are also tried with forward split at 1, 3, 7 and more of its narrowest places.
+// 3. While any op is over the limit, the move that frees the most bytes there per second added
+//    (MSPS) is made. A move is scored by making it, so its score includes all earlier picks.
+// 4. Evictions that are not needed are undone, the dearest per byte first.
+// 5. Seeded random moves are repaired by 3 and 4, and the simulator decides whether they stay.
+//
+// The search counts its work, not time, so the same inputs give the same plan. It stops within 0.1%
+// of the lower bound. Cuts see one peak only: others are left to 3 and 5.
 
 #ifndef LOWTIDE_PLANNER_SEARCH_H_
 #define LOWTIDE_PLANNER_SEARCH_H_

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "graph/status.h"
+#include "base/status.h"
 #include "planner/step.h"
 
 namespace lowtide::core {

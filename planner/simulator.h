@@ -1,4 +1,10 @@
 // The only place that says what a plan costs.
+//
+// Op times are scaled so that a plan with no actions takes the measured step. On a GPU the host,
+// compute and a copy each way run side by side; a CPU does one thing at a time.
+//
+// A hidden copy is not free. In traces from an H100, each kernel starts about 2.5 us later while
+// one goes out, and 4 us later while one comes in.
 
 #ifndef LOWTIDE_PLANNER_SIMULATOR_H_
 #define LOWTIDE_PLANNER_SIMULATOR_H_

@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "base/units.h"
 #include "graph/lifetime.h"
 #include "graph/plan.h"
-#include "graph/units.h"
 
 namespace lowtide::core {
 namespace {

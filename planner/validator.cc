@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "base/status.h"
 #include "graph/check.h"
-#include "graph/status.h"
 
 namespace lowtide::core {
 namespace {

@@ -11,7 +11,7 @@
 #include <functional>
 
 #include "absl/strings/str_format.h"
-#include "graph/status.h"
+#include "base/status.h"
 #include "profiler/op_bench.h"
 
 namespace lowtide::core {

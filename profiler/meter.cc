@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "profiler/timers.h"
 #include "runtime/memory/device.h"
 

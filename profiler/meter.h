@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "advice/whole_steps.h"
+#include "predict/advice/whole_steps.h"
 #include "profiler/profiler.h"
 
 namespace lowtide::core {

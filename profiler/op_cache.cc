@@ -12,9 +12,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "graph/files.h"
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "base/units.h"
 
 namespace lowtide::core {
 namespace {

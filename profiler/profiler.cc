@@ -4,8 +4,8 @@
 #include <map>
 
 #include "absl/cleanup/cleanup.h"
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "profiler/op_bench.h"
 #include "profiler/recorder.h"
 #include "profiler/timers.h"

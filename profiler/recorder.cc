@@ -12,7 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/follower.h"
 #include "runtime/memory/device.h"
 
@@ -21,45 +21,20 @@ namespace {
 
 // Large enough to reach the link's full speed.
 constexpr int64_t kLinkProbeBytes = 32 * kMiB;
-constexpr int kMostArgumentsShown = 8;
 
 std::atomic<int64_t> recordings = 0;
 
-std::string TypeName(c10::ScalarType type) {
-  switch (type) {
-    case c10::kDouble:
-      return "f64";
-    case c10::kFloat:
-      return "f32";
-    case c10::kHalf:
-      return "f16";
-    case c10::kBFloat16:
-      return "bf16";
-    case c10::kLong:
-      return "i64";
-    case c10::kInt:
-      return "i32";
-    case c10::kByte:
-      return "u8";
-    default:
-      return absl::AsciiStrToLower(c10::toString(type));
-  }
-}
+Dtype DtypeOf(c10::ScalarType type) { return ParseDtype(c10::toString(type)); }
 
-std::string DescribeArguments(const Call& call) {
-  std::string text;
-  int count = 0;
+std::vector<TensorType> TensorsOf(const Call& call) {
+  std::vector<TensorType> types;
   for (const c10::IValue& argument : call.arguments()) {
     ForEachTensor(argument, [&](const at::Tensor& tensor) {
-      if (tensor.is_nested() || ++count > kMostArgumentsShown) return;
-      absl::StrAppend(&text, count > 1 ? ", " : "", TypeName(tensor.scalar_type()), "[",
-                      absl::StrJoin(tensor.sizes(), ","), "]");
+      if (!tensor.is_nested())
+        types.push_back({DtypeOf(tensor.scalar_type()), tensor.sizes().vec()});
     });
   }
-  if (count > kMostArgumentsShown) {
-    absl::StrAppend(&text, " and ", count - kMostArgumentsShown, " more");
-  }
-  return text;
+  return types;
 }
 
 }  // namespace
@@ -81,7 +56,7 @@ ValueId Recorder::AddValue(const TrackedPtr& value, const at::TensorBase& tensor
   const ValueId id(std::ssize(graph_.values));
   Value& added = graph_.values.emplace_back();
   added.kind = kind;
-  added.dtype = TypeName(tensor.scalar_type());
+  added.dtype = DtypeOf(tensor.scalar_type());
   added.shape = tensor.sizes().vec();
   added.bytes = value->bytes;
   added.stable = !value->refilled;
@@ -135,7 +110,7 @@ void Recorder::BeforeOp(const Call& call) {
   pending_ = {};
   pending_.name = call.op.handle.schema().name();
   pending_.phase = phase_;
-  pending_.arguments = DescribeArguments(call);
+  pending_.arguments = TensorsOf(call);
   Locate(pending_);
 }
 
@@ -298,7 +273,7 @@ void Recorder::OnStepEnd(Pager& pager) {
     const ValueId id(std::ssize(graph_.values));
     Value& idle = graph_.values.emplace_back();
     idle.kind = Kind::kTemporary;
-    idle.dtype = TypeName(c10::kByte);
+    idle.dtype = DtypeOf(c10::kByte);
     idle.shape = {buffer->bytes};
     idle.bytes = buffer->counted_bytes;
     watches_.emplace_back();

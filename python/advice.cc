@@ -7,9 +7,9 @@
 #include <variant>
 
 #include "absl/strings/str_format.h"
-#include "advice/advisor.h"
 #include "api/access.h"
-#include "graph/files.h"
+#include "base/files.h"
+#include "predict/advice/advisor.h"
 #include "profiler/meter.h"
 #include "profiler/profiler.h"
 #include "python/subject.h"

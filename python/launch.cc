@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "graph/units.h"
+#include "base/units.h"
 #include "python/share.h"
 #include "runtime/region.h"
 #include "runtime/rerun/recipe.h"

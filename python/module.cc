@@ -16,10 +16,10 @@
 #include "absl/strings/str_cat.h"
 #include "api/access.h"
 #include "api/steps.h"
+#include "base/units.h"
 #include "cli/cli.h"
 #include "cli/command.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "models/model.h"
 #include "python/advice.h"
 #include "python/launch.h"
@@ -283,7 +283,8 @@ void BindResults(py::module_& module) {
 }  // namespace lowtide::core
 
 PYBIND11_MODULE(_core, module) {
-  pybind11::register_exception<lowtide::BudgetError>(module, "BudgetError", PyExc_RuntimeError);
+  pybind11::register_exception<lowtide::BudgetError>(module, "BudgetError", PyExc_RuntimeError)
+      .doc() = "A budget cannot be met, or a step has gone over a strict one.";
   lowtide::core::BindResults(module);
   lowtide::core::BindLimits(module);
   lowtide::core::BindAdvice(module);

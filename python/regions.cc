@@ -10,8 +10,8 @@
 
 #include "api/access.h"
 #include "graph/names.h"
-#include "partition/candidates.h"
-#include "partition/choice.h"
+#include "planner/partition/candidates.h"
+#include "planner/partition/choice.h"
 #include "python/share.h"
 #include "runtime/hooks/dispatcher.h"
 #include "runtime/memory/backend.h"
@@ -92,11 +92,11 @@ class PythonPartitioner final : public Partitioner {
   std::shared_ptr<py::object> object_;
 };
 
-void AddValue(Joint& joint, const std::string& kind, std::string dtype, int64_t bytes, bool saved,
-              bool stable) {
+void AddValue(Joint& joint, const std::string& kind, const std::string& dtype, int64_t bytes,
+              bool saved, bool stable) {
   Value& value = joint.graph.values.emplace_back();
   value.kind = OrThrow(ParseName<Kind>(kind));
-  value.dtype = std::move(dtype);
+  value.dtype = ParseDtype(dtype);
   value.bytes = bytes;
   value.saved = saved;
   value.stable = stable;

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "report/text.h"
 
 namespace lowtide::core {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "advice/advice.h"
+#include "predict/advice/advice.h"
 
 namespace lowtide::core {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "graph/status.h"
+#include "base/status.h"
 
 namespace lowtide::core {
 

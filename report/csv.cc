@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "base/status.h"
 #include "graph/names.h"
-#include "graph/status.h"
 #include "report/choices.h"
 #include "report/course.h"
 #include "report/text.h"
@@ -55,7 +55,7 @@ absl::StatusOr<std::string> OpsCsv(const Profile& profile, const Plan* plan) {
     }
     absl::StrAppendFormat(&csv, "%d,%s,%s,%s,%s,%s,%.9f,%.9f,%s,%.9f,%d,%d,%d,%d", i,
                           TextCell(op.name), Name(op.phase), TextCell(op.module),
-                          TextCell(op.source), TextCell(op.arguments), op.device_seconds,
+                          TextCell(op.source), TextCell(ArgumentsText(op)), op.device_seconds,
                           op.host_seconds,
                           op.alone_seconds > 0 ? absl::StrFormat("%.9f", op.alone_seconds) : "",
                           cumulative[i], op.start_bytes, op.peak_bytes, op.end_bytes, saved);

@@ -7,8 +7,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/units.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "report/memory.h"
 #include "report/modules.h"
 #include "report/terminal.h"

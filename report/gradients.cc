@@ -1,7 +1,7 @@
 #include "report/gradients.h"
 
 #include "absl/strings/str_cat.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "report/text.h"
 
 namespace lowtide::core {

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "planner/buckets.h"
+#include "predict/buckets.h"
 
 namespace lowtide::core {
 

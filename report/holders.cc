@@ -7,7 +7,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "graph/names.h"
 #include "report/memory.h"
 
@@ -35,10 +34,6 @@ std::vector<bool> SplitModules(const std::vector<Module>& modules) {
 
 }  // namespace
 
-std::string TypeText(const Value& value) {
-  return absl::StrCat(value.dtype, "[", absl::StrJoin(value.shape, ","), "]");
-}
-
 std::vector<TensorGroup> PeakTensors(const Graph& graph, const ModuleTree& tree) {
   const OpId peak_op = PeakOp(graph);
   std::vector<TensorGroup> groups;
@@ -50,7 +45,7 @@ std::vector<TensorGroup> PeakTensors(const Graph& graph, const ModuleTree& tree)
     }
     const bool passing =
         value.producer && (value.kind == Kind::kActivation || value.kind == Kind::kTemporary);
-    TensorGroup group{.type = TypeText(value),
+    TensorGroup group{.type = TypeText({value.dtype, value.shape}),
                       .origin = passing ? graph[value.producer].name : Name(value.kind),
                       .module = tree.of_value[i],
                       .source = passing ? graph[value.producer].source : ""};

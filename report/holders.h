@@ -14,9 +14,6 @@
 
 namespace lowtide::core {
 
-// "f32[8,512]"
-std::string TypeText(const Value& value);
-
 // Values that differ only in the block that they belong to.
 struct TensorGroup {
   std::string type;

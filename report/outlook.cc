@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/status.h"
+#include "base/units.h"
 
 namespace lowtide::core {
 namespace {

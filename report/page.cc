@@ -1,7 +1,6 @@
 #include "report/page.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <ranges>
 #include <utility>
 #include <vector>
@@ -9,9 +8,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/json.h"
+#include "base/status.h"
 #include "graph/lifetime.h"
 #include "graph/names.h"
-#include "graph/status.h"
 #include "report/advice_text.h"
 #include "report/choices.h"
 #include "report/course.h"
@@ -23,8 +23,6 @@
 
 namespace lowtide::core {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr int kLargestRows = 8;
 
@@ -73,7 +71,7 @@ void AddOpsAndModules(const Graph& graph, Json& data) {
   for (size_t i = 0; i < graph.ops.size(); ++i) {
     const Op& op = graph.ops[i];
     ops.push_back({strings.Number(op.name), strings.Number(Name(op.phase)), tree.of_op[i],
-                   strings.Number(op.source), strings.Number(op.arguments),
+                   strings.Number(op.source), strings.Number(ArgumentsText(op)),
                    Nanoseconds(op.device_seconds), Nanoseconds(op.host_seconds),
                    Nanoseconds(op.alone_seconds), op.peak_bytes - op.start_bytes, op.peak_bytes});
   }
@@ -137,8 +135,8 @@ Json LifetimeData(const Profile& profile, const Plan& plan) {
     if (!value.saved || !shown || residence[i].empty()) continue;
     Json stays = Json::array();
     for (const Span& span : residence[i]) stays.push_back({span.begin.index, span.end.index});
-    rows.push_back({value.producer.index, TypeText(value), value.bytes, Name(methods[i]),
-                    Nanoseconds(lifetimes[i].idle_seconds), std::move(stays)});
+    rows.push_back({value.producer.index, TypeText({value.dtype, value.shape}), value.bytes,
+                    Name(methods[i]), Nanoseconds(lifetimes[i].idle_seconds), std::move(stays)});
   }
   return rows;
 }

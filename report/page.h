@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "advice/advice.h"
 #include "graph/plan.h"
 #include "graph/profile.h"
+#include "predict/advice/advice.h"
 #include "report/report.h"
 
 namespace lowtide::core {

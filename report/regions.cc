@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "report/text.h"
 
 namespace lowtide::core {

@@ -4,8 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "graph/files.h"
-#include "graph/status.h"
+#include "base/files.h"
+#include "base/status.h"
 #include "report/choices.h"
 #include "report/csv.h"
 #include "report/page.h"

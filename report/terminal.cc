@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/units.h"
 #include "graph/names.h"
-#include "graph/units.h"
 #include "report/choices.h"
 #include "report/holders.h"
 #include "report/memory.h"
@@ -136,7 +136,8 @@ std::string SlowestSection(const Graph& graph) {
   for (const OpGroup& group : groups) {
     const Op& op = graph[group.first];
     table.Add({op.name, Name(op.phase), absl::StrCat(group.calls), FormatSeconds(group.seconds),
-               FormatShare(group.seconds, whole), SecondsCell(group.alone_seconds), op.arguments});
+               FormatShare(group.seconds, whole), SecondsCell(group.alone_seconds),
+               ArgumentsText(op)});
   }
   return Section("Slowest ops", table);
 }

@@ -64,7 +64,7 @@ std::vector<PhaseTime> PhaseTimes(const Profile& profile) {
 }
 
 std::vector<OpGroup> GroupOps(const Graph& graph) {
-  absl::flat_hash_map<std::tuple<std::string_view, Phase, std::string_view>, size_t> places;
+  absl::flat_hash_map<std::tuple<std::string_view, Phase, std::vector<TensorType>>, size_t> places;
   std::vector<OpGroup> groups;
   for (OpId id(0); id < graph.end(); ++id.index) {
     const Op& op = graph[id];

@@ -9,10 +9,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/json.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "graph/format.h"
-#include "graph/json_file.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "report/modules.h"
 #include "report/text.h"
 #include "report/trace_events.h"
@@ -192,10 +192,6 @@ absl::StatusOr<Profile> LoadProfileOrTrace(const std::string& path) {
     return LoadProfile(path);
   const absl::StatusOr<std::string> text = ReadJsonText(path, kMaxTraceBytes);
   LOWTIDE_RETURN_IF_ERROR(text.status());
-  if (text->starts_with("\x1f\x8b")) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Printable(path), " is compressed. Unpack it with gunzip first."));
-  }
   if (!IsTrace(*text)) return LoadProfile(path);
   absl::StatusOr<Profile> profile = ParseTorchTrace(*text);
   if (!profile.ok()) {

@@ -2,18 +2,16 @@
 
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "base/json.h"
+#include "base/status.h"
 #include "graph/names.h"
-#include "graph/status.h"
 #include "report/course.h"
 
 namespace lowtide::core {
 namespace {
-
-using Json = nlohmann::json;
 
 enum class Track : uint8_t { kPhases, kCompute, kCopyOut, kCopyIn };
 constexpr std::array kTrackNames = {"phases", "compute", "copy out", "copy in"};
@@ -74,7 +72,7 @@ class Process {
                 {{"op", slice.op.index},
                  {"module", op.module},
                  {"source", op.source},
-                 {"arguments", op.arguments}}}};
+                 {"arguments", ArgumentsText(op)}}}};
     } else {
       const Value& value = graph_[slice.value];
       const bool out = slice.work == Work::kCopyOut;

@@ -2,19 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <stdexcept>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "graph/json_file.h"
+#include "base/json.h"
 
 namespace lowtide::core {
 namespace {
 
-using Json = nlohmann::json;
 using Role = TraceEvent::Role;
 
 constexpr std::string_view kModulePrefix = "nn.Module: ";
@@ -35,19 +32,16 @@ std::optional<Role> RoleOf(const std::string& category, const std::string& name)
              : Role::kFunction;
 }
 
-// "float[8,512], float[512]"
-std::string Arguments(const Json& args) {
-  const auto types = args.find("Input type");
-  const auto shapes = args.find("Input Dims");
-  if (types == args.end() || shapes == args.end() || !types->is_array() || !shapes->is_array())
-    return "";
-  std::vector<std::string> tensors;
-  for (size_t i = 0; i < std::min(types->size(), shapes->size()); ++i) {
-    const auto type = (*types)[i].get<std::string>();
+std::vector<TensorType> Arguments(const Json& args) {
+  const Json types = args.value("Input type", Json::array());
+  const Json shapes = args.value("Input Dims", Json::array());
+  std::vector<TensorType> tensors;
+  for (size_t i = 0; i < std::min(types.size(), shapes.size()); ++i) {
+    const auto type = types[i].get<std::string>();
     if (type.empty() || type.starts_with("Scalar") || type.ends_with("List")) continue;
-    tensors.push_back(type + (*shapes)[i].dump());
+    tensors.push_back({ParseDtype(type), shapes[i].get<std::vector<int64_t>>()});
   }
-  return absl::StrJoin(tensors, ", ");
+  return tensors;
 }
 
 int64_t Nanoseconds(const Json& microseconds) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "graph/tensor_type.h"
 
 namespace lowtide::core {
 
@@ -24,7 +25,7 @@ struct TraceEvent {
   };
   Role role = Role::kOp;
   std::string name;
-  std::string arguments;  // Only with record_shapes=True.
+  std::vector<TensorType> arguments;  // Only with record_shapes=True.
   int64_t thread = 0;
   int64_t start_ns = 0;
   int64_t end_ns = 0;

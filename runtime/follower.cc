@@ -11,9 +11,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/status.h"
+#include "base/units.h"
 #include "graph/names.h"
-#include "graph/status.h"
-#include "graph/units.h"
 #include "runtime/follower_state.h"
 #include "runtime/memory/device.h"
 #include "runtime/on_demand.h"
@@ -273,7 +273,7 @@ void Follower::SetPhase(Phase phase) {
   step_->backward_since = phase == Phase::kBackward ? pager_.clock() : kNoLimit;
   if (phase == Phase::kBackward) {
     lasting_settings_.emplace(Settings::Scope{.device = device_.type()});
-    step_->stats.graph_lives = slots_of_pass_ > 0;
+    step_->stats.graph_lives = saves_of_pass_ > 0;
     if (!pass_over_.exchange(true)) ++step_->stats.passes;
   }
   backend_.EndRange(step_->phase_range);
@@ -286,7 +286,7 @@ void Follower::BeginPass(int64_t size) {
   if (guide == nullptr || !pass_over_ || CurrentBackwardPass() >= 0) return;
   if (!Leads()) {  // The thread that has been training may not be done.
     const Session session(*this);
-    if (step_ && step_->phase == Phase::kBackward && (step_->op_running || slots_of_pass_ > 0))
+    if (step_ && step_->phase == Phase::kBackward && (step_->op_running || saves_of_pass_ > 0))
       return;
   }
   guide->BeforePass(size);
@@ -302,7 +302,7 @@ void Follower::StartPass() {
   // A gradient penalty's second pass goes on with the graph of its first.
   if (step_->stats.graph_lives) return;
   ++pass_;
-  slots_of_pass_ = 0;
+  saves_of_pass_ = 0;
 }
 
 std::shared_ptr<Policy> Follower::MakePolicy(std::shared_ptr<const Plan> plan) {
@@ -420,8 +420,8 @@ void Follower::RecordStream(const void* address, c10::Stream stream) {
 void Follower::OnPrivatePool(bool in_use) {
   const Session session(*this);
   if (in_use && !pager_.frozen()) {
-    for (const Slot* slot : slots_) {
-      if (slot->claim.value) lineage_.Obtain(TrackedPtr(slot->claim.value));
+    for (const Save* save : saves_) {
+      if (save->claim.value) lineage_.Obtain(TrackedPtr(save->claim.value));
     }
   }
   pager_.Freeze(in_use);

@@ -118,7 +118,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   class Session;
   class SavedTensor;
   class Saves;
-  struct Slot;
+  struct Save;
   struct Step;
   struct PendingOp;
 
@@ -171,12 +171,12 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   static void WatchSaves();
   std::unique_ptr<RemovableHooks> OnSave();
   void BeforeSetData(const at::Tensor& tensor);
-  std::unique_ptr<Slot> Pack(const at::Tensor& tensor);
-  bool ClaimValue(Slot& slot, const at::Tensor& tensor);
+  std::unique_ptr<Save> Pack(const at::Tensor& tensor);
+  bool ClaimValue(Save& save, const at::Tensor& tensor);
   void StopSkimming();
-  at::Tensor Unpack(Slot& slot);
-  void Unsave(Slot& slot);
-  void Discard(std::unique_ptr<Slot> slot);
+  at::Tensor Unpack(Save& save);
+  void Unsave(Save& save);
+  void Discard(std::unique_ptr<Save> save);
   void DrainDiscarded();
 
   c10::Device device_;
@@ -201,13 +201,13 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::atomic<bool> measures_op_ = false;
   int64_t plain_peak_bytes_ = 0;  // Of that op.
 
-  std::list<Slot*> slots_;
+  std::list<Save*> saves_;
   // Older graphs may live on for any time, so what the running pass has saved is counted apart.
   int64_t pass_ = 0;
-  int64_t slots_of_pass_ = 0;
+  int64_t saves_of_pass_ = 0;
   // Python may collect a graph on any thread at any moment, even in the middle of a session.
   std::mutex discarded_mutex_;
-  std::vector<std::unique_ptr<Slot>> discarded_;
+  std::vector<std::unique_ptr<Save>> discarded_;
   std::atomic<bool> has_discarded_ = false;
 };
 

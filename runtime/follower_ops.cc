@@ -192,7 +192,7 @@ void Follower::Consult(const Call& call, PendingOp& op) {
   ++step.stats.ops;
   ++step.pass_ops;
   observer().BeforeOp(call);
-  if (call.op.region != Region::kNone && (slots_of_pass_ == 0 || step.phase == Phase::kBackward)) {
+  if (call.op.region != Region::kNone && (saves_of_pass_ == 0 || step.phase == Phase::kBackward)) {
     UnpinAll();
   }
   if (step.options.evicts_all_saved) Evict(kNoLimit, /*urgent=*/false);

@@ -24,34 +24,34 @@ class Follower::SavedTensor final : public RemovableHooks {
  public:
   explicit SavedTensor(Follower& follower) : follower_(follower) {}
   ~SavedTensor() override {
-    if (slot_) follower_.Discard(std::move(slot_));
+    if (save_) follower_.Discard(std::move(save_));
   }
 
   void call_pack_hook(const at::Tensor& tensor) override {
-    slot_ = follower_.Pack(tensor);
-    if (slot_->version_counter.enabled()) version_ = slot_->version_counter.current_version();
+    save_ = follower_.Pack(tensor);
+    if (save_->version_counter.enabled()) version_ = save_->version_counter.current_version();
   }
 
   at::Tensor call_unpack_hook() override {
-    const c10::VariableVersion& counter = slot_->version_counter;
+    const c10::VariableVersion& counter = save_->version_counter;
     TORCH_CHECK(!counter.enabled() || counter.current_version() == version_,
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: a tensor of shape ",
-                slot_->kept.defined() ? slot_->kept.sizes() : c10::IntArrayRef(slot_->view.sizes),
+                save_->kept.defined() ? save_->kept.sizes() : c10::IntArrayRef(save_->view.sizes),
                 " is at version ", counter.current_version(), "; expected version ", version_,
                 " instead. Hint: torch.autograd.set_detect_anomaly(True) finds the operation.");
-    return follower_.Unpack(*slot_);
+    return follower_.Unpack(*save_);
   }
 
   at::Tensor Original() override {
-    if (!slot_->original) return {};
-    auto alive = slot_->original->lock();
+    if (!save_->original) return {};
+    auto alive = save_->original->lock();
     return alive.defined() ? at::Tensor(std::move(alive)) : at::Tensor();
   }
 
  private:
   Follower& follower_;
-  std::unique_ptr<Slot> slot_;
+  std::unique_ptr<Save> save_;
   uint32_t version_ = 0;
 };
 
@@ -93,95 +93,95 @@ std::unique_ptr<RemovableHooks> Follower::OnSave() {
   return std::make_unique<SavedTensor>(*this);
 }
 
-std::unique_ptr<Follower::Slot> Follower::Pack(const at::Tensor& tensor) {
-  auto slot = std::make_unique<Slot>();
-  slot->version_counter = tensor.unsafeGetTensorImpl()->version_counter();
-  if (!IsNewestOutput(tensor)) slot->original.emplace(tensor.getIntrusivePtr());
-  const bool whole = slot->original && LastNodeNumber() == python_node && has_attributes(tensor);
+std::unique_ptr<Follower::Save> Follower::Pack(const at::Tensor& tensor) {
+  auto save = std::make_unique<Save>();
+  save->version_counter = tensor.unsafeGetTensorImpl()->version_counter();
+  if (!IsNewestOutput(tensor)) save->original.emplace(tensor.getIntrusivePtr());
+  const bool whole = save->original && LastNodeNumber() == python_node && has_attributes(tensor);
 
   const Session session(*this);
-  slot->position = slots_.insert(slots_.end(), slot.get());
+  save->position = saves_.insert(saves_.end(), save.get());
   if (IsPlain(tensor) && HasBytesOn(tensor, device_)) {  // Not a compiler's fake one.
-    slot->pass = pass_;
-    ++slots_of_pass_;
+    save->pass = pass_;
+    ++saves_of_pass_;
   }
-  const bool evictable = !whole && slot->pass == pass_ && TrainedLeaf(tensor) == nullptr;
+  const bool evictable = !whole && save->pass == pass_ && TrainedLeaf(tensor) == nullptr;
   const bool skims = step_ && step_->skims && !step_->watched;
-  slot->skimmed = evictable && skims && !lineage_.Lookup(tensor.storage());
-  if (evictable && !slot->skimmed && ClaimValue(*slot, tensor)) return slot;
+  save->skimmed = evictable && skims && !lineage_.Lookup(tensor.storage());
+  if (evictable && !save->skimmed && ClaimValue(*save, tensor)) return save;
   // Any tensor but a leaf may be the output of the node that saves it, which would be a cycle.
-  slot->kept = whole || tensor.is_leaf() ? tensor : tensor.tensor_data();
-  return slot;
+  save->kept = whole || tensor.is_leaf() ? tensor : tensor.tensor_data();
+  return save;
 }
 
-bool Follower::ClaimValue(Slot& slot, const at::Tensor& tensor) {
+bool Follower::ClaimValue(Save& save, const at::Tensor& tensor) {
   const TrackedPtr value = Resolve(tensor, Meet(tensor, /*weight=*/false));
   if (!value->buffer || value->weight) return false;
-  slot.view = View(tensor);
-  lineage_.Save(slot.claim, value);
+  save.view = View(tensor);
+  lineage_.Save(save.claim, value);
   observer().OnSaved(value);
   return true;
 }
 
 void Follower::StopSkimming() {
   if (step_) step_->skims = false;
-  for (Slot* slot : slots_) {
-    if (std::exchange(slot->skimmed, false) && ClaimValue(*slot, slot->kept)) slot->kept.reset();
+  for (Save* save : saves_) {
+    if (std::exchange(save->skimmed, false) && ClaimValue(*save, save->kept)) save->kept.reset();
   }
 }
 
 // Backward is to see the new data, as it would have through the tensor itself.
 void Follower::BeforeSetData(const at::Tensor& tensor) {
   const Session session(*this);
-  for (Slot* slot : slots_) {
-    if (!slot->original || slot->original->_unsafe_get_target() != tensor.unsafeGetTensorImpl()) {
+  for (Save* save : saves_) {
+    if (!save->original || save->original->_unsafe_get_target() != tensor.unsafeGetTensorImpl()) {
       continue;
     }
-    slot->kept = tensor;
-    slot->skimmed = false;
-    Unsave(*slot);
+    save->kept = tensor;
+    save->skimmed = false;
+    Unsave(*save);
   }
 }
 
-at::Tensor Follower::Unpack(Slot& slot) {
+at::Tensor Follower::Unpack(Save& save) {
   const bool seen = Intercepting();
   const Session session(*this);
   const bool leads = seen && Leads();
   const ReachScope reach(leads ? Reach::kAll : Reach::kUnseen);
   if (leads && step_ && CurrentBackwardPass() >= 0) SetPhase(Phase::kBackward);
   const bool only_reads = InBuiltInNode();
-  at::Tensor tensor = slot.kept;
-  if (const TrackedPtr value = slot.claim.value) {
+  at::Tensor tensor = save.kept;
+  if (const TrackedPtr value = save.claim.value) {
     if (leads && step_ && step_->options.policy && !(value->held && value->buffer->block)) {
       step_->options.policy->CatchUp();
     }
-    const TrackedPtr current = slot.claim.value;
+    const TrackedPtr current = save.claim.value;
     const TrackedPtr source = only_reads ? lineage_.StandIn(current) : current;
     const bool reruns = source->armed;
-    tensor = slot.view.Over(lineage_.Obtain(source), slot.version_counter);
+    tensor = save.view.Over(lineage_.Obtain(source), save.version_counter);
     if (reruns || source->buffer->moved) Order(lineage_.compute(), CurrentStream(device_));
-    observer().OnUnpacked(slot.claim.value);
+    observer().OnUnpacked(save.claim.value);
   }
   // Raw kernels, and ops that go unseen, use a tensor where the program sees it.
   if ((only_reads && seen) || pager_.homes() == 0 || !IsPlain(tensor)) {
     return tensor;
   }
   const BufferPtr buffer = pager_.Find(tensor.storage());
-  if (buffer && (buffer->fleeting || slot.claim.value)) pager_.Recall(*buffer);
+  if (buffer && (buffer->fleeting || save.claim.value)) pager_.Recall(*buffer);
   return tensor;
 }
 
-void Follower::Unsave(Slot& slot) {
-  const TrackedPtr value = slot.claim.value;
+void Follower::Unsave(Save& save) {
+  const TrackedPtr value = save.claim.value;
   if (!value) return;
-  lineage_.Unsave(slot.claim);
+  lineage_.Unsave(save.claim);
   observer().OnUnsaved(*value);
 }
 
-void Follower::Discard(std::unique_ptr<Slot> slot) {
+void Follower::Discard(std::unique_ptr<Save> save) {
   {
     const std::scoped_lock lock(discarded_mutex_);
-    discarded_.push_back(std::move(slot));
+    discarded_.push_back(std::move(save));
     has_discarded_ = true;
   }
   // A destructor should not wait. Whoever has the lock drains the list.
@@ -190,18 +190,18 @@ void Follower::Discard(std::unique_ptr<Slot> slot) {
 
 void Follower::DrainDiscarded() {
   while (has_discarded_) {
-    std::unique_ptr<Slot> slot;
+    std::unique_ptr<Save> save;
     {
       const std::scoped_lock lock(discarded_mutex_);
-      slot = std::move(discarded_.back());
+      save = std::move(discarded_.back());
       discarded_.pop_back();
       has_discarded_ = !discarded_.empty();
     }
-    slots_.erase(slot->position);
-    Unsave(*slot);
-    if (slot->pinned) lineage_.Unpin(*slot->pinned);
-    const bool last = slot->pass == pass_ && --slots_of_pass_ == 0;
-    slot = nullptr;
+    saves_.erase(save->position);
+    Unsave(*save);
+    if (save->pinned) lineage_.Unpin(*save->pinned);
+    const bool last = save->pass == pass_ && --saves_of_pass_ == 0;
+    save = nullptr;
     if (!last || !step_) continue;
     step_->stats.graph_lives = false;
     if (step_->pass_ops < kLeastPassOps) continue;

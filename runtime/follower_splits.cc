@@ -14,40 +14,40 @@ namespace lowtide::core {
 // To a plan, the program has the tensor for as long as this does.
 class Follower::Logits final : public Snapshot {
  public:
-  Logits(Follower& follower, std::unique_ptr<Slot> slot)
-      : follower_(follower), slot_(std::move(slot)) {}
-  ~Logits() override { follower_.Discard(std::move(slot_)); }
+  Logits(Follower& follower, std::unique_ptr<Save> save)
+      : follower_(follower), save_(std::move(save)) {}
+  ~Logits() override { follower_.Discard(std::move(save_)); }
 
   at::Tensor Read() override {
     const Session session(follower_);
-    follower_.lineage_.Intact(*slot_->pinned);
-    c10::Storage storage = follower_.lineage_.Obtain(slot_->pinned);
-    if (!storage.is_alias_of(slot_->kept.storage())) {
-      slot_->kept = slot_->view.Over(std::move(storage));
-      slot_->pinned->recording = 0;  // In a profile, it ended when it was overwritten.
+    follower_.lineage_.Intact(*save_->pinned);
+    c10::Storage storage = follower_.lineage_.Obtain(save_->pinned);
+    if (!storage.is_alias_of(save_->kept.storage())) {
+      save_->kept = save_->view.Over(std::move(storage));
+      save_->pinned->recording = 0;  // In a profile, it ended when it was overwritten.
       Order(follower_.lineage_.compute(), CurrentStream(follower_.device_));
     }
-    return slot_->kept;
+    return save_->kept;
   }
 
   at::Tensor Donate() override {
     const Session session(follower_);
     Read();
-    Tracked& value = *slot_->pinned;
-    const at::Tensor& kept = slot_->kept;
+    Tracked& value = *save_->pinned;
+    const at::Tensor& kept = save_->kept;
     constexpr size_t kOwnReferences = 2;  // This one's, and the lineage's.
     if (kept.storage().use_count() > kOwnReferences || kept.nbytes() != value.storage_bytes ||
         value.readers > 1 || value.planned || !value.saves.empty() ||
         value.buffer->streams.size() > 1) {
       return {};
     }
-    follower_.lineage_.Unpin(*std::exchange(slot_->pinned, nullptr));
-    return std::move(slot_->kept);
+    follower_.lineage_.Unpin(*std::exchange(save_->pinned, nullptr));
+    return std::move(save_->kept);
   }
 
  private:
   Follower& follower_;
-  std::unique_ptr<Slot> slot_;
+  std::unique_ptr<Save> save_;
 };
 
 class Follower::Losses final : public LossKeeper {
@@ -75,12 +75,12 @@ class Follower::Losses final : public LossKeeper {
     const Session session(*follower);
     const TrackedPtr value = follower->Resolve(logits, follower->Meet(logits, /*weight=*/false));
     if (value->weight || !follower->lineage_.Pin(*value)) return nullptr;
-    auto slot = std::make_unique<Slot>();
-    slot->position = follower->slots_.insert(follower->slots_.end(), slot.get());
-    slot->pinned = value;
-    slot->view = View(logits);
-    slot->kept = slot->view.Over(logits.storage());
-    return std::make_unique<Logits>(*follower, std::move(slot));
+    auto save = std::make_unique<Save>();
+    save->position = follower->saves_.insert(follower->saves_.end(), save.get());
+    save->pinned = value;
+    save->view = View(logits);
+    save->kept = save->view.Over(logits.storage());
+    return std::make_unique<Logits>(*follower, std::move(save));
   }
 
  private:

@@ -37,7 +37,7 @@ struct Follower::Step {
 };
 
 // One tensor that autograd has saved. It has a claim on a value, or else it keeps the tensor.
-struct Follower::Slot {
+struct Follower::Save {
   Claim claim;
   TrackedPtr pinned;  // For a snapshot.
   View view;
@@ -45,7 +45,7 @@ struct Follower::Slot {
   c10::VariableVersion version_counter;
   // Autograd would have kept this very tensor, unless it is the saving node's output.
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> original;
-  std::list<Slot*>::iterator position;
+  std::list<Save*>::iterator position;
   int64_t pass = -1;
   bool skimmed = false;  // It could have had a claim.
 };

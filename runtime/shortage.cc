@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "graph/units.h"
+#include "base/units.h"
+#include "graph/tensor_type.h"
 
 namespace lowtide::core {
 namespace {
@@ -24,10 +24,10 @@ struct Alike {
 
 std::string LabelOf(const BufferPtr& buffer, const Observer& observer) {
   if (buffer->dtype == c10::ScalarType::Undefined) return FormatBytes(buffer->bytes);
+  const TensorType type = {ParseDtype(c10::toString(buffer->dtype)),
+                           {buffer->sizes.begin(), buffer->sizes.end()}};
   const std::string source = observer.SourceOf(buffer);
-  return absl::StrCat(std::string(c10::getDtypeNames(buffer->dtype).first), "[",
-                      absl::StrJoin(buffer->sizes, ", "), "]", source.empty() ? "" : " from ",
-                      source);
+  return absl::StrCat(TypeText(type), source.empty() ? "" : " from ", source);
 }
 
 std::string Largest(std::span<const BufferPtr> buffers, const Observer& observer) {

@@ -14,13 +14,14 @@ function(lowtide_test name)
 endfunction()
 
 add_compile_options(-fPIC) # As the precompiled headers have it.
-set(precompiled lowtide_graph)
+set(precompiled lowtide_base)
+lowtide_test(base lowtide_base)
 lowtide_test(graph lowtide_graph)
-lowtide_test(planner lowtide_planner)
-lowtide_test(partition lowtide_partition)
+lowtide_test(planner lowtide_report)
+lowtide_test(partition lowtide_planner)
 lowtide_test(advice lowtide_report)
 target_sources(advice_test PRIVATE planner/synthetic.cc)
-lowtide_test(cost lowtide_cost)
+lowtide_test(cost lowtide_predict)
 lowtide_test(report lowtide_report)
 
 if(LOWTIDE_TORCH)

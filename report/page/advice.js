@@ -20,8 +20,9 @@ function plotMethods(id, advice, { key, axis, top, mark }) {
   plot(id, {
     x: { ...batchAxis, range: [powers[0] - 0.15, powers.at(-1) + 0.15] },
     y: { ...axis, range: [0, Math.max(top, highest(values.flat())) * HEADROOM] },
-    columns: [powers, ...values],
-    lines: methods.map(({ colour }) => ({ colour, point: 4 })),
+    // Where lines coincide, the first method's is on top.
+    columns: [powers, ...values.reverse()],
+    lines: methods.map(({ colour }) => ({ colour, point: 4 })).reverse(),
     below: mark,
     describe: (at) => {
       const distance = (batch) => Math.abs(Math.log2(batch) - at);

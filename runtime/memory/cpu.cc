@@ -13,10 +13,11 @@
 #include <cstring>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/memory/backend.h"
 #include "runtime/memory/host.h"
 
@@ -27,6 +28,7 @@ class FileSlab final : public Slab {
  public:
   FileSlab(int descriptor, int64_t bytes) : descriptor_(descriptor), bytes_(bytes) {}
   ~FileSlab() override {
+    SetShared(false);
     if (data_ != MAP_FAILED) munmap(data_, bytes_);
     close(descriptor_);
   }
@@ -35,32 +37,63 @@ class FileSlab final : public Slab {
   int Map() {
     if (const int error = posix_fallocate(descriptor_, 0, bytes_)) return error;
     data_ = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
-    return data_ == MAP_FAILED ? errno : 0;
+    if (data_ == MAP_FAILED) return errno;
+    SetShared(true);
+    return 0;
   }
 
   char* data() const override { return static_cast<char*>(data_); }
 
   bool Unshare() override {
-    if (std::exchange(shared_, false)) {
+    if (SetShared(false)) {
       data_ = mmap(data_, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
                    descriptor_, 0);
     }
     return true;
   }
 
+  // Takes those pages out of the process's resident memory, if the file has their bytes.
+  static void Leave(const void* home, int64_t bytes) {
+    static const int64_t kPage = sysconf(_SC_PAGESIZE);
+    const std::scoped_lock lock(Shared().mutex);
+    for (const FileSlab* slab : Shared().slabs) {
+      const int64_t offset = static_cast<const char*>(home) - slab->data();
+      if (offset < 0 || offset + bytes > slab->bytes_) continue;
+      madvise(slab->data() + offset / kPage * kPage, offset % kPage + bytes, MADV_DONTNEED);
+    }
+  }
+
  private:
+  struct Registry {
+    std::mutex mutex;
+    std::vector<const FileSlab*> slabs;
+  };
+
+  static Registry& Shared() {
+    static Registry& registry = *new Registry;
+    return registry;
+  }
+
+  // Returns whether it was.
+  bool SetShared(bool shared) const {
+    const std::scoped_lock lock(Shared().mutex);
+    const bool was = std::erase(Shared().slabs, this) > 0;
+    if (shared) Shared().slabs.push_back(this);
+    return was;
+  }
+
   int descriptor_;
   int64_t bytes_;
   void* data_ = MAP_FAILED;
-  bool shared_ = true;
 };
 
 // A CPU does one thing at a time.
 class DirectLink final : public Link {
  public:
   void Follow(Way /*way*/, std::span<const c10::Stream> /*streams*/) override {}
-  Ticket Copy(Way /*way*/, void* to, const void* from, int64_t bytes) override {
+  Ticket Copy(Way way, void* to, const void* from, int64_t bytes) override {
     std::memcpy(to, from, bytes);
+    FileSlab::Leave(way == Way::kOut ? to : from, bytes);
     return {};
   }
   void Await(Ticket /*ticket*/, c10::Stream /*stream*/) override {}

@@ -21,7 +21,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/memory/backend.h"
 #include "runtime/memory/cuda_forwarder.h"
 

@@ -17,7 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "graph/units.h"
+#include "base/units.h"
 
 namespace lowtide::core {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "graph/status.h"
-#include "graph/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "runtime/memory/host.h"
 
 namespace lowtide::core {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "absl/container/flat_hash_set.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/view.h"
 
 namespace lowtide::core {

@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "absl/container/flat_hash_map.h"
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/hash.h"
 #include "runtime/rerun/settings.h"
 
@@ -70,6 +70,7 @@ std::optional<RowSplit> RowSplit::Of(const Call& call) {
   for (size_t index = 0; index < arguments.size(); ++index) {
     const c10::IValue& argument = arguments[index];
     if (formals[index].name() == "dropout_p" && argument.toDouble() != 0) return std::nullopt;
+    if (HasTensor(argument) && !IsPlain(argument.toTensor())) return std::nullopt;
     split.cut_.push_back(HasTensor(argument) && !IsShared(formals[index], argument.toTensor()));
     if (split.cut_.back() &&
         (largest == nullptr || argument.toTensor().numel() > largest->numel())) {

@@ -1,4 +1,4 @@
-#include "advice/advisor.h"
+#include "predict/advice/advisor.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "advice/probes.h"
-#include "graph/units.h"
+#include "base/units.h"
+#include "predict/advice/probes.h"
 #include "tests/planner/synthetic.h"
 
 namespace lowtide::core {
@@ -56,7 +56,7 @@ struct Example {
  private:
   Profile Describe(Profile profile) const {
     for (Value& value : profile.graph.values) {
-      value.dtype = "u8";
+      value.dtype = ParseDtype("u8");
       value.shape = {value.bytes};
       if (value.kind != Kind::kGradient) continue;
       if (value.name.empty()) {
@@ -76,8 +76,7 @@ struct Example {
       if (op.name == "fixed_backward") op.device_seconds += fixed_seconds;
       op.host_seconds = host_seconds;
       for (const ValueId input : op.inputs) {
-        absl::StrAppend(&op.arguments, op.arguments.empty() ? "" : ", ", "u8[",
-                        profile.graph[input].bytes, "]");
+        op.arguments.push_back({ParseDtype("u8"), {profile.graph[input].bytes}});
       }
     }
     profile.steps = {{.forward_seconds = StepSeconds(profile)}};

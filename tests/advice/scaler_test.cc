@@ -1,4 +1,4 @@
-#include "advice/scaler.h"
+#include "predict/scale/scaler.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "cost/collect.h"
-#include "cost/csv.h"
-#include "cost/recognize.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "gmock/gmock.h"
-#include "graph/files.h"
 #include "graph/op_times.h"
-#include "graph/units.h"
-#include "tests/graph/scratch.h"
+#include "predict/cost/collect.h"
+#include "predict/cost/recognize.h"
+#include "tests/base/scratch.h"
 
 namespace lowtide::core::cost {
 namespace {
@@ -40,18 +40,21 @@ TEST(Workload, CountsProductsAndBytes) {
 }
 
 TEST(Recognize, ReadsTheOpCache) {
-  EXPECT_EQ(RecognizeCached("aten::addmm",
-                            "Half[32]/[1]@device Half[8,16]/[16,1]@device "
-                            "Half[16,32]/[1,16]@device 1 1 "),
+  const auto cached = [](const char* op, const char* arguments) {
+    return RecognizeCached({op, arguments, "", "", ""});
+  };
+  EXPECT_EQ(cached("aten::addmm",
+                   "Half[32]/[1]@device Half[8,16]/[16,1]@device "
+                   "Half[16,32]/[1,16]@device 1 1 "),
             (OpShape{"linear", "float16", {8, 16, 32}}));
-  EXPECT_EQ(RecognizeCached("aten::convolution",
-                            "Float[2,3,8,8]/[192,64,8,1] "
-                            "Float[4,3,3,3]/[27,9,3,1] none (2 2 ) (1 1 ) "),
+  EXPECT_EQ(cached("aten::convolution",
+                   "Float[2,3,8,8]/[192,64,8,1] "
+                   "Float[4,3,3,3]/[27,9,3,1] none (2 2 ) (1 1 ) "),
             (OpShape{"conv2d", "float32", {2, 3, 4, 8, 3, 2, 1}}));
-  EXPECT_EQ(RecognizeCached("aten::mul_.Tensor", "BFloat16[2,3,4]/[12,4,1] BFloat16[4]/[1] "),
+  EXPECT_EQ(cached("aten::mul_.Tensor", "BFloat16[2,3,4]/[12,4,1] BFloat16[4]/[1] "),
             (OpShape{"broadcast", "bfloat16", {6, 4}}));
-  EXPECT_FALSE(RecognizeCached("mine::mystery", "Float[4]/[1] "));
-  EXPECT_FALSE(RecognizeCached("aten::mm", "Float[0,4]/[4,1] Float[]/[] "));
+  EXPECT_FALSE(cached("mine::mystery", "Float[4]/[1] "));
+  EXPECT_FALSE(cached("aten::mm", "Float[0,4]/[4,1] Float[]/[] "));
 }
 
 TEST(Recognize, CountsWhatAnUnknownOpMoves) {
@@ -61,7 +64,7 @@ TEST(Recognize, CountsWhatAnUnknownOpMoves) {
   graph.values[1].bytes = 400;
   Op op;
   op.name = "mine::mystery";
-  op.arguments = "f32[10,10]";  // A slice.
+  op.arguments = {{ParseDtype("f32"), {10, 10}}};  // A slice.
   op.inputs = {ValueId(0)};
   op.outputs = {ValueId(1)};
   EXPECT_EQ(Recognize(graph, op), (OpShape{"other", "float32", {10, 10}, 800}));

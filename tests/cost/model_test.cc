@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "absl/strings/str_replace.h"
-#include "cost/csv.h"
-#include "cost/evaluate.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "gmock/gmock.h"
-#include "graph/files.h"
-#include "graph/units.h"
-#include "tests/graph/scratch.h"
+#include "predict/cost/evaluate.h"
+#include "tests/base/scratch.h"
 
 namespace lowtide::core::cost {
 namespace {

@@ -1,11 +1,11 @@
-#include "cost/predict.h"
+#include "predict/predict.h"
 
 #include <string>
 
 #include "absl/strings/str_join.h"
+#include "base/units.h"
 #include "gmock/gmock.h"
 #include "graph/format.h"
-#include "graph/units.h"
 
 namespace lowtide::core::cost {
 namespace {
@@ -13,13 +13,13 @@ namespace {
 using ::testing::HasSubstr;
 
 // Eight ops that each take `seconds` on an H100. They list no values, so their arguments count.
-Profile Repeated(const std::string& name, const std::string& arguments, double seconds) {
+Profile Repeated(const std::string& name, const std::string& operand, double seconds) {
   Profile profile;
   profile.device = {"cuda", "NVIDIA H100 80GB HBM3", 79 * kGiB, kGiB, {50e9, 50e9, 1e-5}};
   profile.mode = ProfileMode::kTime;
   Op op;
   op.name = name;
-  op.arguments = arguments;
+  op.arguments.assign(2, ParseTensorType(operand).value());
   op.device_seconds = seconds;
   op.host_seconds = 1e-5;
   profile.graph.ops.assign(8, op);
@@ -27,8 +27,8 @@ Profile Repeated(const std::string& name, const std::string& arguments, double s
 }
 
 // 805 MB at 3 TB/s, and 1.1 TFLOP at 700 TFLOP/s.
-Profile Adds() { return Repeated("aten::add_", "f32[16384,4096], f32[16384,4096]", 268e-6); }
-Profile Products() { return Repeated("aten::mm", "bf16[8192,8192], bf16[8192,8192]", 1.57e-3); }
+Profile Adds() { return Repeated("aten::add_", "f32[16384,4096]", 268e-6); }
+Profile Products() { return Repeated("aten::mm", "bf16[8192,8192]", 1.57e-3); }
 
 absl::StatusOr<Profile> For(const Profile& measured, const Target& target) {
   static const Model kModel = LoadModel().value();
@@ -60,7 +60,7 @@ TEST(Predict, BandwidthHelpsWhatItBounds) {
 }
 
 TEST(Predict, AFloat32ProductThatWasTooFastIsTf32) {
-  const std::string arguments = "f32[8192,8192], f32[8192,8192]";
+  const std::string arguments = "f32[8192,8192]";
   // An RTX 4090 is ahead of an H100 in float32, and far behind in TF32.
   EXPECT_LT(Slowdown(Repeated("aten::mm", arguments, 22e-3), {.device = "4090"}), 1.5);
   EXPECT_GT(Slowdown(Repeated("aten::mm", arguments, 3e-3), {.device = "4090"}), 4);
@@ -88,9 +88,8 @@ TEST(Predict, SaysWhatTheModelHasNotSeen) {
   EXPECT_THAT(Notes(Products(), {.device = "T4"}), HasSubstr("on other devices only"));
   EXPECT_THAT(Notes(Repeated("mine::op", "f32[4096,4096]", 1e-3), {.device = "H200"}),
               HasSubstr("100% of the device's time is in ops of kinds that the model has no"));
-  EXPECT_THAT(
-      Notes(Repeated("aten::mm", "bf16[65536,65536], bf16[65536,65536]", 1), {.device = "H200"}),
-      HasSubstr("twice as large"));
+  EXPECT_THAT(Notes(Repeated("aten::mm", "bf16[65536,65536]", 1), {.device = "H200"}),
+              HasSubstr("twice as large"));
   EXPECT_THAT(Notes(LoadProfile(TEST_DATA "/profile_v1.json").value(), {.device = "H200"}),
               HasSubstr("other ops than on a CPU"));
 }
@@ -106,7 +105,7 @@ TEST(Predict, RefusesWhatItCannotDo) {
   EXPECT_THAT(refusal(Adds(), {.device = "", .batch = 4}), HasSubstr("no input"));
   EXPECT_THAT(refusal(small, {.device = "", .batch = 4, .from_batch = 7}), HasSubstr("size of 7"));
   EXPECT_THAT(refusal(small, {.device = "", .batch = 4, .from_batch = 1}), HasSubstr("2 or more"));
-  EXPECT_THAT(refusal(small, {.device = "", .batch = INT64_MAX}), HasSubstr("petabyte"));
+  EXPECT_THAT(refusal(small, {.device = "", .batch = INT64_MAX}), HasSubstr("would take over"));
 }
 
 }  // namespace

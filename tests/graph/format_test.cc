@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/units.h"
 #include "gmock/gmock.h"
-#include "graph/files.h"
 #include "graph/lifetime.h"
-#include "graph/units.h"
-#include "tests/graph/scratch.h"
+#include "graph/names.h"
+#include "tests/base/scratch.h"
 
 namespace lowtide::core {
 namespace {
@@ -32,6 +34,14 @@ class Format : public ScratchTest {
   static std::string Resaved(const std::string& text) {
     EXPECT_TRUE(SaveProfile(LoadProfile(Written(text)).value(), Path("out.json")).ok());
     return Text(Path("out.json"));
+  }
+
+  // Later releases may add fields. A dtype is saved by its short name.
+  static void ExpectWhole(const std::string& saved, const std::string& original) {
+    const Json before = Json::parse(absl::StrReplaceAll(original, {{"float32", "f32"}}));
+    for (const Json& change : Json::diff(before, Json::parse(saved))) {
+      EXPECT_EQ(change["op"], "add") << change;
+    }
   }
 
   static std::string Refusal(const std::string& text) {
@@ -60,10 +70,27 @@ TEST_F(Format, OpensAVersionOnePlanAndSavesItUnchanged) {
   EXPECT_EQ(plan.budget_bytes, 11 * kMiB);
   EXPECT_EQ(plan.actions.at(0), (Action{OpId(2), Verb::kDrop, ValueId(2)}));
   ASSERT_TRUE(SavePlan(plan, Path("plan.json")).ok());
-  EXPECT_EQ(Text(Path("plan.json")), Text(kPlan));
+  EXPECT_EQ(Json::parse(Text(Path("plan.json"))), Json::parse(Text(kPlan)));
 }
 
-TEST_F(Format, SavesAProfileUnchanged) { EXPECT_EQ(Resaved(Text(kProfile)), Text(kProfile)); }
+TEST_F(Format, KeepsAllOfAVersionOneProfile) {
+  const std::string saved = Resaved(Text(kProfile));
+  ExpectWhole(saved, Text(kProfile));
+  EXPECT_EQ(Resaved(saved), saved);
+}
+
+TEST_F(Format, KeepsEveryTensorOfAnOpAndADtypeThatItDoesNotKnow) {
+  Profile profile = LoadProfile(kProfile).value();
+  std::vector<TensorType>& arguments = profile.graph.ops[0].arguments;
+  arguments.assign(20, {ParseDtype("torch.BFloat16"), {8, 512}});
+  arguments[0].dtype = ParseDtype("float3");
+  EXPECT_EQ(arguments[0].dtype.bytes, 0);
+  EXPECT_EQ(arguments[19].bytes(), 8 * 512 * 2);
+  ASSERT_TRUE(SaveProfile(profile, Path("p.json")).ok());
+  EXPECT_EQ(LoadProfile(Path("p.json"))->graph.ops[0].arguments, arguments);
+  EXPECT_THAT(Refusal(absl::StrReplaceAll(Text(Path("p.json")), {{"[8,512]}", "[-8]}"}})),
+              HasSubstr("ops[0].tensors has a negative size"));
+}
 
 TEST_F(Format, KeepsTheMarkOfAPrediction) {
   EXPECT_FALSE(LoadProfile(kProfile).value().prediction);
@@ -71,7 +98,7 @@ TEST_F(Format, KeepsTheMarkOfAPrediction) {
       Edited(kProfile, R"("steps")",
              R"("prediction": {"measured_on": "T4", "batch_ratio": 2.5, "caveats": ["Far."]},)"
              "\n  \"steps\"");
-  EXPECT_EQ(Resaved(marked), marked);
+  ExpectWhole(Resaved(marked), marked);
 }
 
 TEST_F(Format, DerivesLifetimes) {
@@ -86,7 +113,7 @@ TEST_F(Format, DerivesLifetimes) {
 
 TEST_F(Format, ReadsWhatWindowsToolsWrite) {
   const std::string text = Edited(kProfile, "synthetic", "é😀");
-  EXPECT_EQ(Resaved("\xEF\xBB\xBF" + absl::StrReplaceAll(text, {{"\n", "\r\n"}})), text);
+  EXPECT_EQ(Resaved("\xEF\xBB\xBF" + absl::StrReplaceAll(text, {{"\n", "\r\n"}})), Resaved(text));
   const std::string ascii = Text(kProfile);
   std::u16string wide = u"\uFEFF" + std::u16string(ascii.begin(), ascii.end());
   wide.replace(wide.find(u"synthetic"), 9, u"é😀");
@@ -96,15 +123,15 @@ TEST_F(Format, ReadsWhatWindowsToolsWrite) {
       bytes += static_cast<char>(big_endian ? unit / 256 : unit % 256);
       bytes += static_cast<char>(big_endian ? unit % 256 : unit / 256);
     }
-    EXPECT_EQ(Resaved(bytes), text);
-    EXPECT_EQ(Resaved(bytes.substr(2)), text);
+    EXPECT_EQ(Resaved(bytes), Resaved(text));
+    EXPECT_EQ(Resaved(bytes.substr(2)), Resaved(text));
   }
 }
 
 TEST_F(Format, IgnoresUnknownFieldsAndTheSpellingOfNumbers) {
   EXPECT_EQ(
       Resaved(Edited(kProfile, R"("bytes": 1048576)", R"("note": [{}], "bytes": 1.048576e6)")),
-      Text(kProfile));
+      Resaved(Text(kProfile)));
 }
 
 TEST_F(Format, SavesNamesThatAreNotUtf8) {
@@ -138,8 +165,9 @@ TEST_F(Format, NamesTheDamagedField) {
       {R"("phase": "forward")", R"("phase": "up")", "ops[0].phase: \"up\" is not one of"},
       {R"("device_seconds": 0.001)", R"("device_seconds": -1)", "ops[0] has a time"},
       {R"("device_seconds": 0.001)", R"("device_seconds": 1e999)", "out of range"},
-      {R"("bytes": 1048576)", R"("bytes": "1")", "values[0].bytes is not a whole number"},
-      {R"("bytes": 1048576)", R"("size": 1)", "values[0].bytes is missing"},
+      {R"("bytes": 1048576)", R"("bytes": "1")", "values[0].bytes: type must be number"},
+      {R"("bytes": 1048576)", R"("bytes": 1.5)", "values[0].bytes is not a whole"},
+      {R"("bytes": 1048576)", R"("size": 1)", "values[0].bytes: key 'bytes' not found"},
       {R"("freed": 8)", R"("freed": 9)", "after the step's end"},
       {R"("overwrites": null)", R"("overwrites": 0)", "values[0].overwrites"},
       {R"("begin": 6)", R"("begin": 8)", "values[2].unpacked is out of order"}};
@@ -150,6 +178,13 @@ TEST_F(Format, NamesTheDamagedField) {
               HasSubstr("actions[0].value names no value"));
   EXPECT_THAT(LoadPlan(Written(Edited(kPlan, R"("op": 2)", R"("op": 8)"))).status().message(),
               HasSubstr("actions[1] is out of order"));
+}
+
+TEST(Names, ParseBackAndListTheChoices) {
+  EXPECT_EQ(ParseName<Kind>(Name(Kind::kOptimizerState)).value(), Kind::kOptimizerState);
+  EXPECT_EQ(ParseName<Strategy>(" MSPS ").value(), Strategy::kMsps);
+  EXPECT_THAT(ParseName<Strategy>("fast").status().message(),
+              HasSubstr("best, msps, recompute, swap"));
 }
 
 }  // namespace

@@ -9,13 +9,13 @@
 #include <utility>
 #include <vector>
 
+#include "base/units.h"
 #include "gmock/gmock.h"
 #include "graph/check.h"
-#include "graph/units.h"
 #include "gtest/gtest.h"
-#include "partition/candidates.h"
-#include "partition/choice.h"
-#include "partition/rewrite.h"
+#include "planner/partition/candidates.h"
+#include "planner/partition/choice.h"
+#include "planner/partition/rewrite.h"
 
 namespace lowtide::core {
 namespace {
@@ -129,7 +129,7 @@ std::vector<ValueId> SavedForASum(const std::string& dtype, int known) {
   const ValueId sum = b.Add(Fusion::kPointwise, terms, kMiB);
   const ValueId branch = b.Add(Fusion::kNone, {b.Add(Fusion::kReduction, {sum}, kMiB)}, kMiB);
   b.Add(Fusion::kNone, {b.Add(Fusion::kPointwise, {sum, branch}, kMiB)}, 0);
-  for (Value& value : b.joint.graph.values) value.dtype = dtype;
+  for (Value& value : b.joint.graph.values) value.dtype = ParseDtype(dtype);
   for (const ValueId term : terms) {
     b.joint.graph[term].saved = true;
     b.joint.graph[term].recomputable = false;

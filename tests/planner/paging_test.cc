@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <random>
 
+#include "base/units.h"
 #include "graph/check.h"
-#include "graph/units.h"
 #include "gtest/gtest.h"
 #include "planner/planner.h"
 #include "tests/planner/synthetic.h"

@@ -4,12 +4,13 @@
 #include <map>
 #include <random>
 
+#include "base/units.h"
 #include "gmock/gmock.h"
 #include "graph/check.h"
-#include "graph/units.h"
 #include "gtest/gtest.h"
 #include "planner/search.h"
 #include "planner/simulator.h"
+#include "report/shortfall.h"
 #include "tests/planner/synthetic.h"
 
 namespace lowtide::core {
@@ -105,7 +106,7 @@ TEST(Planner, StaysUnderTheHostLimit) {
   EXPECT_LE(MakePlan(profile, options)->host_bytes, 200 * kMiB);
   options.strategy = Strategy::kSwap;
   EXPECT_THAT(
-      MakePlan(profile, options).status().message(),
+      PlanOrExplain(profile, options).status().message(),
       AllOf(HasSubstr("use the strategy best"), HasSubstr("raise the host limit from 200 MiB")));
 }
 
@@ -135,7 +136,7 @@ TEST(Planner, SharesTheAddedTimeAmongTheValues) {
 TEST(Planner, NamesALowestPeakThatThenWorksAsABudget) {
   const Profile profile = Transformer(3, /*language_model=*/true);
   for (const Strategy strategy : kStrategies) {
-    const absl::Status status = MakePlan(profile, Share(profile, 1, strategy)).status();
+    const absl::Status status = PlanOrExplain(profile, Share(profile, 1, strategy)).status();
     ASSERT_TRUE(absl::IsResourceExhausted(status)) << status;
     const std::string text(status.message());
     EXPECT_THAT(text, AllOf(HasSubstr("is weights"), HasSubstr("smaller batch")));
@@ -150,8 +151,9 @@ TEST(Planner, NamesALowestPeakThatThenWorksAsABudget) {
 TEST(Planner, SaysHowFarShortABudgetIsThatReadsLikeTheLowestPeak) {
   const Profile profile = Transformer(3, /*language_model=*/true);
   const int64_t lowest = MakePlan(profile, {.budget_bytes = 1, .settle = true})->peak_bytes;
-  EXPECT_THAT(std::string(MakePlan(profile, {.budget_bytes = lowest - 512}).status().message()),
-              HasSubstr("is 512 B below the lowest reachable peak"));
+  EXPECT_THAT(
+      std::string(PlanOrExplain(profile, {.budget_bytes = lowest - 512}).status().message()),
+      HasSubstr("is 512 B below the lowest reachable peak"));
 }
 
 TEST(Planner, AtTheFloorKeepsItsMarginWhereThereIsRoomForIt) {

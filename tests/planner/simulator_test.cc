@@ -1,7 +1,7 @@
 #include "planner/simulator.h"
 
+#include "base/units.h"
 #include "gmock/gmock.h"
-#include "graph/units.h"
 #include "gtest/gtest.h"
 #include "planner/step.h"
 #include "planner/validator.h"

@@ -4,7 +4,7 @@
 #include <map>
 #include <random>
 
-#include "graph/units.h"
+#include "base/units.h"
 
 namespace lowtide::core {
 

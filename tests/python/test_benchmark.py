@@ -5,13 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-CURVES = Path(__file__).parents[2] / "bench" / "curves.py"
+ROOT = Path(__file__).parents[2]
 
 
 def test_peers_and_lowtide_save_memory_with_the_same_gradients(tmp_path):
     peers = ["checkpoint 1/1", "selective"]
     arguments = ["llama", "--size", "small", "--shares", "0.5", "--peers", *peers, "-o", tmp_path]
-    subprocess.run([sys.executable, CURVES, *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "bench", "curves", *arguments], check=True, cwd=ROOT)
 
     rows = {row["label"]: row for row in json.loads((tmp_path / "curves.json").read_text())["rows"]}
     assert rows["lowtide 50%"]["peak"] <= 0.5

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "base/units.h"
 #include "graph/profile.h"
-#include "graph/units.h"
 
 namespace lowtide::core {
 
@@ -34,7 +34,7 @@ inline Profile ExampleProfile(int blocks = 4) {
       Value& value = graph.values.emplace_back();
       value.kind = kind;
       if (kind != Kind::kActivation) value.name = module + ".weight";
-      value.dtype = "u8";
+      value.dtype = ParseDtype("u8");
       value.shape = {mib * kMiB};
       value.bytes = mib * kMiB;
       value.producer = producer;

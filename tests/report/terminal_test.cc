@@ -54,7 +54,10 @@ TEST(ProfileText, ShowsModulesThePeakAndTheOverBudgetInterval) {
 TEST(ProfileText, NamesCannotControlTheTerminal) {
   Profile profile = ExampleProfile();
   profile.model.name = profile.device.name = "\x1b[2J";
-  for (Op& op : profile.graph.ops) op.name = op.module = op.arguments = "\x1b[2J";
+  for (Op& op : profile.graph.ops) {
+    op.name = op.module = "\x1b[2J";
+    op.arguments = {{ParseDtype(op.name), {}}};
+  }
   EXPECT_THAT(ProfileText(profile, 1) + DiffText(ExampleProfile(), profile),
               Not(HasSubstr("\x1b")));
 }

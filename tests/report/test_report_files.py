@@ -108,11 +108,12 @@ def test_op_times_are_read_from_a_torch_profiler_trace(run, tmp_path):
     assert [float(row["device_seconds"]) for row in rows["aten::addmm"]] == pytest.approx(
         expected, abs=1e-6
     )
-    assert rows["aten::addmm"][0]["arguments"] == "float[16], float[2,8], float[8,16]"
+    assert rows["aten::addmm"][0]["arguments"] == "f32[16], f32[2,8], f32[8,16]"
     assert [(row["phase"], row["module"]) for row in rows["aten::tanh_backward"]] == [
         ("backward", "Sequential_0.Tanh_0")
     ]
     assert [row["phase"] for row in rows["aten::add_"]] == ["optimizer"] * 4
 
     (tmp_path / "torch.json.gz").write_bytes(gzip.compress((tmp_path / "torch.json").read_bytes()))
-    assert "gunzip" in run("report", "torch.json.gz", status=2)
+    run("report", "torch.json.gz", "-o", "unpacked.csv")
+    assert read_csv(tmp_path / "unpacked.csv") == read_csv(tmp_path / "ops.csv")

@@ -9,9 +9,9 @@
 #include <fstream>
 #include <random>
 
-#include "graph/units.h"
+#include "base/units.h"
 #include "runtime/memory/host_heap.h"
-#include "tests/graph/scratch.h"
+#include "tests/base/scratch.h"
 
 namespace lowtide::core {
 namespace {
