@@ -10,7 +10,7 @@
 namespace lowtide::core {
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kCacheVersion = 1;
 constexpr std::array kKeyFields = {
     std::pair{"op", &OpKey::op},
     std::pair{"arguments", &OpKey::arguments},
@@ -21,7 +21,7 @@ constexpr std::array kKeyFields = {
 
 std::optional<std::pair<OpKey, double>> ParseLine(absl::string_view line) {
   Json json = Json::parse(line.begin(), line.end(), nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object() || json["format_version"] != kFormatVersion) return std::nullopt;
+  if (!json.is_object() || json["format_version"] != kCacheVersion) return std::nullopt;
   if (!json["seconds"].is_number() || json["seconds"] < 0) return std::nullopt;
   OpKey key;
   for (const auto& [name, field] : kKeyFields) {
@@ -56,7 +56,7 @@ std::vector<std::pair<OpKey, double>> ParseOpTimes(std::string_view text) {
 }
 
 std::string FormatOpTime(const OpKey& key, double seconds) {
-  Json json = {{"format_version", kFormatVersion}, {"seconds", seconds}};
+  Json json = {{"format_version", kCacheVersion}, {"seconds", seconds}};
   for (const auto& [name, field] : kKeyFields) json[name] = key.*field;
   // The newline comes first, to end any line that a killed writer left unfinished.
   return "\n" + Dump(json);

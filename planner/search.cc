@@ -224,7 +224,8 @@ class Search {
 
   bool MoveAtRandom(ValueId value) {
     Layout& layout = editor_.layout();
-    const auto gaps = layout.Gaps(value);
+    std::vector<Range> gaps;
+    std::ranges::copy(layout.Gaps(value), std::back_inserter(gaps));
     if (gaps.empty()) return false;
     const Range gap = gaps[Below(gaps.size())];
     const auto tactic = kTactics[Below(kTactics.size())];

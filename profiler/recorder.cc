@@ -57,7 +57,9 @@ ValueId Recorder::AddValue(const TrackedPtr& value, const at::TensorBase& tensor
   Value& added = graph_.values.emplace_back();
   added.kind = kind;
   added.dtype = DtypeOf(tensor.scalar_type());
-  added.shape = tensor.sizes().vec();
+  // Its first reader may see it transposed or flattened.
+  const bool rearranged = tensor.is_view() && tensor._base().numel() == tensor.numel();
+  added.shape = (rearranged ? tensor._base() : tensor).sizes().vec();
   added.bytes = value->bytes;
   added.stable = !value->refilled;
   value->recorded = id;

@@ -83,7 +83,7 @@ std::vector<Method> Methods(const Graph& graph, const Plan* plan) {
   return methods;
 }
 
-std::vector<Choice> Choices(const Profile& profile, const Plan& plan) {
+std::vector<Choice> ListChoices(const Profile& profile, const Plan& plan) {
   const Graph& graph = profile.graph;
   const ModuleTree tree = RollUpFolded(graph);
   absl::flat_hash_map<std::tuple<size_t, std::string_view, Method>, size_t> places;

@@ -31,7 +31,7 @@ struct Choice {
 };
 
 // Largest first. The plan must be for the profile.
-std::vector<Choice> Choices(const Profile& profile, const Plan& plan);
+std::vector<Choice> ListChoices(const Profile& profile, const Plan& plan);
 
 }  // namespace lowtide::core
 

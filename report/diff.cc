@@ -18,7 +18,7 @@
 namespace lowtide::core {
 namespace {
 
-constexpr size_t kListRows = 10;
+constexpr size_t kChangeRows = 10;
 
 using Side = double Change::*;
 
@@ -71,7 +71,7 @@ std::string FormatWholeBytes(double bytes) { return FormatBytes(std::llround(byt
 
 Table ChangeTable(const std::vector<Change>& changes, std::string (*format)(double)) {
   Table table({Left(""), Right("before"), Right("after"), Right("change"), Right("")});
-  for (size_t i = 0; i < std::min(changes.size(), kListRows); ++i) {
+  for (size_t i = 0; i < std::min(changes.size(), kChangeRows); ++i) {
     const auto& [name, before, after] = changes[i];
     table.Add({name, format(before), format(after),
                absl::StrCat(after > before ? "+" : "", format(after - before)),

@@ -29,8 +29,6 @@ constexpr int kLargestRows = 8;
 // Long lists go to the page as a row of column names followed by rows of cells, and with their
 // times in whole nanoseconds, which keeps the file small.
 Json Rows(std::initializer_list<const char*> columns) { return Json::array({Json(columns)}); }
-double Nanoseconds(double seconds) { return std::round(seconds * 1e9); }
-
 // Ops repeat a few strings many times, so they name them by number.
 class Strings {
  public:
@@ -115,7 +113,7 @@ Json CostData(const Plan& plan) {
 
 Json ChoiceData(const Profile& profile, const Plan& plan) {
   Json rows = Rows({"module", "op", "method", "values", "bytes", "cost"});
-  for (const Choice& choice : Choices(profile, plan)) {
+  for (const Choice& choice : ListChoices(profile, plan)) {
     rows.push_back({ModuleLabel(choice.module), choice.op, Name(choice.method), choice.values,
                     choice.bytes, choice.cost_seconds});
   }

@@ -17,28 +17,19 @@
 namespace lowtide::core {
 namespace {
 
-enum Holder : uint8_t {
-  kWeights,
-  kOptimizer,
-  kGradients,
-  kInputs,
-  kInUse,
-  kIdle,
-  kOther,
-  kHolders
-};
+enum Use : uint8_t { kWeights, kOptimizer, kGradients, kInputs, kInUse, kIdle, kOther, kUses };
 
-constexpr std::array<const char*, kHolders> kHolderNames = {"weights and buffers",
-                                                            "optimizer state",
-                                                            "gradients",
-                                                            "inputs",
-                                                            "activations in use",
-                                                            "activations kept for backward",
-                                                            "temporaries and workspace"};
+constexpr std::array<const char*, kUses> kUseNames = {"weights and buffers",
+                                                      "optimizer state",
+                                                      "gradients",
+                                                      "inputs",
+                                                      "activations in use",
+                                                      "activations kept for backward",
+                                                      "temporaries and workspace"};
 
-using Holdings = std::array<int64_t, kHolders>;
+using Holdings = std::array<int64_t, kUses>;
 
-Holder HolderOf(Kind kind, bool in_use) {
+Use UseOf(Kind kind, bool in_use) {
   switch (kind) {
     case Kind::kParameter:
     case Kind::kBuffer:
@@ -75,7 +66,7 @@ Holdings HoldingsAt(const Profile& profile, const Step& step, const Plan& plan, 
       continue;
     const bool in_use =
         std::ranges::any_of(value.busy, [op](Range busy) { return busy.contains(OpSlot(op)); });
-    holdings[HolderOf(profile.graph[id].kind, in_use)] += value.bytes;
+    holdings[UseOf(profile.graph[id].kind, in_use)] += value.bytes;
     counted += value.bytes;
   }
   holdings[kOther] += std::max<int64_t>(plan.peak_bytes - counted, 0);
@@ -85,7 +76,7 @@ Holdings HoldingsAt(const Profile& profile, const Step& step, const Plan& plan, 
 std::string ListHoldings(const Holdings& holdings, int64_t peak_bytes) {
   std::vector<std::pair<int64_t, const char*>> sorted;
   for (size_t i = 0; i < holdings.size(); ++i) {
-    if (holdings[i] > peak_bytes / 100) sorted.emplace_back(holdings[i], kHolderNames[i]);
+    if (holdings[i] > peak_bytes / 100) sorted.emplace_back(holdings[i], kUseNames[i]);
   }
   std::ranges::stable_sort(sorted, std::greater(), [](const auto& part) { return part.first; });
   return absl::StrJoin(sorted, ", ", [](std::string* text, const auto& part) {

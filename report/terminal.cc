@@ -257,7 +257,7 @@ std::string PlanText(const Profile& profile, const Plan& plan) {
   std::string text = absl::StrCat("Predicted for a budget of ", FormatBytes(plan.budget_bytes),
                                   " (strategy ", Name(plan.strategy), ")\n", table.Text());
   if (CheckPlanIsFor(profile, plan).ok())
-    absl::StrAppend(&text, ChoiceSection(Choices(profile, plan)));
+    absl::StrAppend(&text, ChoiceSection(ListChoices(profile, plan)));
   return text;
 }
 

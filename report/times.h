@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_REPORT_TIMES_H_
 #define LOWTIDE_REPORT_TIMES_H_
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -45,6 +46,9 @@ std::vector<OpGroup> GroupOps(const Graph& graph);
 
 // What all ops' device times add up to.
 double OpSeconds(const Graph& graph);
+
+// Rounded, which keeps files short.
+inline double Nanoseconds(double seconds) { return std::round(seconds * 1e9); }
 
 }  // namespace lowtide::core
 

@@ -9,15 +9,13 @@
 #include "base/status.h"
 #include "graph/names.h"
 #include "report/course.h"
+#include "report/times.h"
 
 namespace lowtide::core {
 namespace {
 
 enum class Track : uint8_t { kPhases, kCompute, kCopyOut, kCopyIn };
 constexpr std::array kTrackNames = {"phases", "compute", "copy out", "copy in"};
-
-// Viewers count whole nanoseconds, and take slices that overlap by one for a damaged trace.
-double Nanoseconds(double seconds) { return std::round(seconds * 1e9); }
 
 // Appends one step's events to a JSON array, one a line.
 class Process {

@@ -44,7 +44,7 @@ std::vector<TensorType> Arguments(const Json& args) {
   return tensors;
 }
 
-int64_t Nanoseconds(const Json& microseconds) {
+int64_t ReadNanoseconds(const Json& microseconds) {
   const auto number = microseconds.get<double>();
   if (!(number >= 0 && number <= kMaxMicroseconds))
     throw std::out_of_range("a time is out of range");
@@ -62,9 +62,9 @@ std::optional<TraceEvent> ToEvent(const Json& json) {
   event.role = *role;
   if (event.role == Role::kModule) event.name.erase(0, kModulePrefix.size());
   if (json.at("tid").is_number_integer()) event.thread = json.at("tid").get<int64_t>();
-  event.start_ns = Nanoseconds(json.at("ts"));
+  event.start_ns = ReadNanoseconds(json.at("ts"));
   // A call that was still running when the profiler stopped can have a negative duration.
-  event.end_ns = event.start_ns + (json.at("dur") < 0 ? 0 : Nanoseconds(json.at("dur")));
+  event.end_ns = event.start_ns + (json.at("dur") < 0 ? 0 : ReadNanoseconds(json.at("dur")));
   if (const auto args = json.find("args"); args != json.end()) {
     event.link = args->value("External id", int64_t{-1});
     event.sequence = args->value("Sequence number", int64_t{-1});

@@ -12,7 +12,7 @@
 namespace lowtide::core {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kForbiddenSeconds = 1e6;
 
 // Memory is this much dearer at forward's start than at its end. Repeated blocks would otherwise
@@ -28,8 +28,8 @@ constexpr double kBytesResolution = 0.02;
 constexpr double kPriceResolution = 1.005;
 
 // Prices in the time that it takes to read a byte. The dearest op takes a few hundred per byte.
-constexpr double kLowestPrice = 0.05;
-constexpr double kHighestPrice = 2000;
+constexpr double kCheapestPrice = 0.05;
+constexpr double kDearestPrice = 2000;
 
 constexpr int kMostSegments = 256;
 
@@ -63,7 +63,7 @@ class PartitionSearch {
         std::count(joint_.fusion.begin(), joint_.fusion.begin() + forward_ops_, Fusion::kNone);
     for (int segments = 1; segments <= std::min<int64_t>(kernels, kMostSegments); segments *= 2) {
       Split(segments);
-      Sweep(kLowestPrice, Solve(kLowestPrice), kHighestPrice, Solve(kHighestPrice));
+      Sweep(kCheapestPrice, Solve(kCheapestPrice), kDearestPrice, Solve(kDearestPrice));
     }
     return std::move(found_);
   }
@@ -138,7 +138,7 @@ class PartitionSearch {
     }
     for (OpId id(0); id < graph_.end(); ++id.index) {
       for (const ValueId input : graph_[id].inputs) {
-        if (value_nodes[input] >= 0) network.AddEdge(value_nodes[input], op_nodes[id], kInfinity);
+        if (value_nodes[input] >= 0) network.AddEdge(value_nodes[input], op_nodes[id], kNever);
       }
     }
     network.Cut();

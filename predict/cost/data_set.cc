@@ -21,18 +21,18 @@
 namespace lowtide::core::cost {
 namespace {
 
-enum Column : uint8_t { kDevice, kOp, kDtype, kShape, kMilliseconds, kTiming, kBytes };
-constexpr auto kColumns = std::to_array<CsvColumn>({{"device"},
-                                                    {"op"},
-                                                    {"dtype"},
-                                                    {"shape"},
-                                                    {.name = "milliseconds", .fine = true},
-                                                    {"timing", false},
-                                                    {"bytes", false}});
+enum SampleColumn : uint8_t { kDeviceName, kOp, kDtype, kShape, kMilliseconds, kTiming, kBytes };
+constexpr auto kSampleColumns = std::to_array<CsvColumn>({{"device"},
+                                                          {"op"},
+                                                          {"dtype"},
+                                                          {"shape"},
+                                                          {.name = "milliseconds", .fine = true},
+                                                          {"timing", false},
+                                                          {"bytes", false}});
 
 absl::StatusOr<Measurement> ReadRow(const CsvRow& row) {
   Measurement read;
-  read.device = row.cells[kDevice];
+  read.device = row.cells[kDeviceName];
   if (read.device.empty()) return absl::InvalidArgumentError("device is empty");
   read.shape.op = absl::AsciiStrToLower(row.cells[kOp]);
   read.shape.dtype = ParseDtype(absl::AsciiStrToLower(row.cells[kDtype])).name;
@@ -75,7 +75,7 @@ absl::StatusOr<std::vector<Measurement>> ParseMeasurements(std::string_view text
     LOWTIDE_ASSIGN_OR_RETURN(rows.emplace_back(), ReadRow(row));
     return absl::OkStatus();
   };
-  LOWTIDE_RETURN_IF_ERROR(ReadCsv(text, path, kColumns, add));
+  LOWTIDE_RETURN_IF_ERROR(ReadCsv(text, path, kSampleColumns, add));
   return rows;
 }
 

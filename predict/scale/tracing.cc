@@ -142,7 +142,8 @@ absl::StatusOr<int64_t> GuessBatch(const Graph& graph) {
   }
   if (largest != nullptr && largest->shape[0] > 0) return largest->shape[0];
   return absl::InvalidArgumentError(
-      "The profile shows no input to take the batch size from. Profile with --mode memory.");
+      "The profile shows no input to take the batch size from. Make the batch outside the step "
+      "that is profiled, and do not use --mode time.");
 }
 
 absl::StatusOr<Graph> Rebatch(const Profile& profile, int64_t from, int64_t to) {

@@ -55,6 +55,17 @@ def test_another_batch_size_has_the_shapes_and_peak_that_are_measured(
     assert said["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.05)
 
 
+class TimeFirst(torch.nn.Linear):
+    def forward(self, x):
+        return x.transpose(0, 1).sin() @ self.weight
+
+
+def test_the_batch_is_the_inputs_first_size_however_it_is_first_read(lowtide, save, tmp_path):
+    path = tmp_path / "profile.json"
+    lowtide("profile", save(TimeFirst(8, 8)), "--input", "4x24x8", "-o", path)
+    assert lowtide.json("predict", path, "--batch", 48)["batch_ratio"] == 12
+
+
 def test_a_prediction_is_marked_wherever_it_is_shown(lowtide, profile, tmp_path):
     guess, page = tmp_path / "guess.json", tmp_path / "page.html"
     mark = "NVIDIA L4 (predicted from "
