@@ -58,7 +58,8 @@ ValueId Recorder::AddValue(const TrackedPtr& value, const at::TensorBase& tensor
   added.kind = kind;
   added.dtype = DtypeOf(tensor.scalar_type());
   // Its first reader may see it transposed or flattened.
-  const bool rearranged = tensor.is_view() && tensor._base().numel() == tensor.numel();
+  const bool rearranged =
+      tensor.is_view() && IsPlain(tensor._base()) && tensor._base().numel() == tensor.numel();
   added.shape = (rearranged ? tensor._base() : tensor).sizes().vec();
   added.bytes = value->bytes;
   added.stable = !value->refilled;
