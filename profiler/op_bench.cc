@@ -30,7 +30,7 @@ constexpr size_t kMinSamples = 3;
 constexpr size_t kMaxSamples = 9;
 constexpr double kEnoughSeconds = 0.1;
 // More than the host takes to launch one op.
-constexpr double kLaunchSeconds = 30e-6;
+constexpr double kMostLaunchSeconds = 30e-6;
 
 double Now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -38,7 +38,7 @@ double Now() {
 
 double TimeRepeats(c10::Device device, const std::function<void()>& work, int repeats) {
   // The host queues the work meanwhile, so that a GPU does not wait for it between repeats.
-  Backend::For(device).Spin(kLaunchSeconds * (repeats + 10));
+  Backend::For(device).Spin(kMostLaunchSeconds * (repeats + 10));
   const Stamp start(device);
   for (int i = 0; i < repeats; ++i) work();
   return start.SecondsUntil(Stamp(device)) / repeats;

@@ -11,7 +11,7 @@ namespace {
 constexpr double kReachedBandwidth = 0.88;
 constexpr double kBytesPerCycle = 48;  // Of one multiprocessor.
 constexpr double kStartSeconds = 2e-6;
-constexpr double kLaunchSeconds = 25e-6;
+constexpr double kCallSeconds = 25e-6;
 
 constexpr double Cube(double x) { return x * x * x; }
 
@@ -96,7 +96,7 @@ Terms NominalTerms(const Workload& work, const Card& card, Timing timing) {
   return {{work.flops / (card.FlopsPerSecond(work.precision) * SustainedShare(card)),
            work.bytes / (card.multiprocessors * card.hertz * kBytesPerCycle),
            (work.bytes + RereadBytes(work, card)) / (card.bytes_per_second * kReachedBandwidth),
-           kStartSeconds, timing == Timing::kCall ? kLaunchSeconds : 0}};
+           kStartSeconds, timing == Timing::kCall ? kCallSeconds : 0}};
 }
 
 double Transfer(double seconds, const Terms& from, const Terms& to) {

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -55,9 +56,20 @@ def _command(words: list[str], is_module: bool) -> list[str]:
     return [program, *arguments]
 
 
+def _with_units_joined(arguments: list[str]) -> list[str]:
+    """`--budget 20 GB`, without quotes. The script's own flags may be called the same."""
+    words, at = list(arguments), 0
+    while at + 2 < len(words) and words[at].startswith("-") and words[at] not in ("-m", "--"):
+        is_size = words[at] in ("--budget", "--host-limit")
+        if is_size and re.fullmatch(r"%|[kmgt]i?b?|b", words[at + 2], re.IGNORECASE):
+            words[at + 1] += " " + words.pop(at + 2)
+        at += 1 if "=" in words[at] or words[at] in ("-q", "--quiet") else 2
+    return words
+
+
 def run(arguments: list[str]) -> NoReturn:
     parser = _parser()
-    options = vars(parser.parse_args(arguments))
+    options = vars(parser.parse_args(_with_units_joined(arguments)))
     module, words = options.pop("module"), options.pop("command")
     if module is None and words[:1] == ["--"]:
         del words[0]

@@ -74,6 +74,12 @@ TEST(Predict, AStepThatWaitsForItsHostGainsFromAFasterHostOnly) {
   EXPECT_THAT(Notes(measured, {.device = "H200"}), HasSubstr("slower host"));
 }
 
+TEST(Predict, FromACpuEachOpIsAlsoLaunched) {
+  Profile measured = Adds();
+  measured.device.type = "cpu";
+  EXPECT_DOUBLE_EQ(For(measured, {.device = "H200"}).value().graph.ops[0].host_seconds, 18e-6);
+}
+
 TEST(Predict, TakesTheCardsMemoryAndLink) {
   const DeviceInfo device = For(Adds(), {.device = "A100 40GB"}).value().device;
   EXPECT_EQ(device.name, "NVIDIA A100-SXM4-40GB");

@@ -106,3 +106,9 @@ def test_a_warning_points_at_the_scripts_line(script):
 )
 def test_a_mistake_is_told_before_the_script_starts(words, message):
     assert message in call(*RUN, *words, status=2).stderr
+
+
+def test_a_unit_may_stand_apart_and_the_scripts_flags_stay_as_they_are(script):
+    words = ["--budget", "20", "GB"]
+    done = call(*RUN, "-q", *words, script("import sys; print(sys.argv[1:])"), *words)
+    assert done.stdout.strip() == str(words)
