@@ -1,4 +1,4 @@
-"""Jobs whose weights, optimizer state or logits do not fit their cap, against the same jobs uncapped.
+"""Jobs whose weights, optimizer state or logits do not fit a cap, against the same uncapped.
 
 It needs an H200 and 100 GiB of RAM. A step is the job's micro-batches, clipping and fused AdamW.
 Each part runs in a process of its own:

@@ -1,4 +1,4 @@
-"""The build backend: scikit-build-core, with the libraries' sources and a torch to build against."""
+"""The build backend: scikit-build-core, with the libraries' sources and a torch to build for."""
 
 import shutil
 from pathlib import Path

@@ -37,7 +37,8 @@ def summary(limited: _core.Limited) -> str:
     lines = [
         f"The peak was {format_bytes(limited.peak_bytes)}, planned for "
         f"{format_bytes(plan.budget_bytes)}. With nothing evicted, a step takes "
-        f"{format_bytes(plan.unplanned_peak_bytes)} and {format_seconds(plan.unplanned_step_seconds)}."
+        f"{format_bytes(plan.unplanned_peak_bytes)} and "
+        f"{format_seconds(plan.unplanned_step_seconds)}."
     ]
     if not (moves := _moves(step)):
         return f"{lines[0]} Nothing had to be."

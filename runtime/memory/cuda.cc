@@ -31,6 +31,8 @@ extern "C" int32_t torch_get_current_cuda_blas_handle(void** handle);
 namespace lowtide::core {
 namespace {
 
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which glibc has only from 2.35 on.
+
 namespace caching = c10::cuda::CUDACachingAllocator;
 namespace settings = c10::CachingAllocator;
 using c10::cuda::CUDAStream;
@@ -135,7 +137,7 @@ class PinnedSlab final : public Slab {
     std::vector<std::jthread> threads;
     for (int64_t begin = 0; share_bytes < bytes_ && begin < bytes_; begin += share_bytes) {
       threads.emplace_back(madvise, data() + begin, std::min(share_bytes, bytes_ - begin),
-                           MADV_POPULATE_WRITE);
+                           kPopulateWrite);
     }
   }
 

@@ -1,4 +1,4 @@
-"""TRL's trainers, with evaluation, generation, a reference model and saving, at a third of the peak."""
+"""TRL's trainers, with evaluation, generation, a reference and saving, at a third of the peak."""
 
 import pytest
 import torch

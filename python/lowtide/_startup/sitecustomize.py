@@ -14,9 +14,9 @@ from typing import Any
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
-    """Importing lowtide imports torch, and then it is the end of that which has to be waited for."""
+    """Importing lowtide imports torch, and then the end of that is what to wait for."""
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name not in ("torch", "lowtide") or self not in sys.meta_path:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name)
