@@ -39,6 +39,7 @@ std::string Largest(std::span<const BufferPtr> buffers, const Observer& observer
     alike.bytes += buffer->bytes;
   }
   std::vector<Alike> groups;
+  groups.reserve(by_label.size());
   for (auto& [label, alike] : by_label) groups.push_back(std::move(alike));
   std::ranges::stable_sort(groups, std::greater(), &Alike::bytes);
   std::string text = groups.empty() ? "" : "\nThe largest tensors are:";

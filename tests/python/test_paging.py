@@ -222,7 +222,7 @@ def test_the_budget_that_a_warning_suggests_works(host_limit):
 def test_a_host_that_is_too_small_is_named_with_the_numbers():
     run = run_on_some_gpu("host_too_small.py")
     assert "on the host, of the 64.0 MiB that it may take there" in run["error"]
-    assert re.search(r"\d\d x float32\[1024, 1024\] from .*host_too_small.py:15\n", run["error"])
+    assert re.search(r"\d\d x f32\[1024,1024\] from .*host_too_small.py:15\n", run["error"])
     assert "Raise the host limit" in run["error"]
     assert run["goes_on"]
 
