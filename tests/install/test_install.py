@@ -142,7 +142,11 @@ def environment_with_torch(folder):
     venv.create(folder, with_pip=True)
     packages = next(folder.glob("lib/*/site-packages"))
     for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not entry.name.startswith(("pip", "lowtide")) and not (packages / entry.name).exists():
+        if entry.name.startswith(("pip", "lowtide")) or (packages / entry.name).exists():
+            continue
+        if entry.suffix == ".dist-info":  # uv takes no link for an installed package.
+            shutil.copytree(entry, packages / entry.name)
+        else:
             (packages / entry.name).symlink_to(entry)
     return folder / "bin", packages
 
