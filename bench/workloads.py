@@ -55,7 +55,7 @@ class Whisper(nn.Module):
 def qwen_with_lora() -> nn.Module:
     from bench.oversized import qwen_1_5b
 
-    return qwen_1_5b()
+    return LanguageModel(qwen_1_5b().lm)
 
 
 _MORE = {
