@@ -203,12 +203,15 @@ class CpuBackend final : public Backend, public c10::Allocator {
     Add(bytes);
   }
 
+  // It counts until it is gone, or another thread could take its room too early.
   static void Free(void* data) {
+    int64_t bytes = 0;
     {
       const std::scoped_lock lock(instance_->mutex_);
-      if (auto entry = instance_->sizes_.extract(data)) instance_->Add(-entry.mapped());
+      if (auto entry = instance_->sizes_.extract(data)) bytes = entry.mapped();
     }
     instance_->inner_->raw_deallocate(data);
+    instance_->allocated_bytes_ -= bytes;
   }
 
   static void FreeRaw(void* data) {
