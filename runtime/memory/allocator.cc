@@ -4,9 +4,12 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace lowtide::core {
 
 c10::DataPtr Allocator::Allocate(int64_t bytes, Shortage shortage) {
+  if (bytes == 0) return backend_.AllocateBlock(0);
   const int64_t most_bytes = backend_.MostBytes(bytes);
   const auto spill = [&] {
     return shortage == Shortage::kSpill ? owner_.Spill(bytes) : c10::DataPtr();
@@ -14,19 +17,23 @@ c10::DataPtr Allocator::Allocate(int64_t bytes, Shortage shortage) {
   if (most_bytes > limit_bytes_) {  // Evicting would be in vain.
     if (c10::DataPtr home = spill(); home || shortage == Shortage::kRefuse) return home;
   }
-  if (bytes > 0 && !MakeRoom(most_bytes)) {
-    if (c10::DataPtr home = spill(); home || shortage == Shortage::kRefuse) return home;
-    // Once the limit has been passed, staying lower than that would only cost time.
-    if (shortage == Shortage::kSpill) limit_bytes_ = most_bytes_ + most_bytes;
-  }
-  for (int attempt = 0;; ++attempt) {
-    if (most_bytes_ + bytes > cap_bytes_ / 2 && backend_.WouldFlush(bytes, cap_bytes_)) {
+  for (int failures = 0;;) {
+    const bool fits = failures == 0 && MakeRoom(most_bytes);
+    if (failures == 0 && !fits) {
+      if (c10::DataPtr home = spill(); home || shortage == Shortage::kRefuse) return home;
+      // Once the limit has been passed, staying lower than that would only cost time.
+      if (shortage == Shortage::kSpill) {
+        limit_bytes_ = std::max(limit_bytes(), MostLiveBytes() + most_bytes);
+      }
+    }
+    if (MostLiveBytes() + bytes > cap_bytes_ / 2 && backend_.WouldFlush(bytes, cap_bytes_)) {
       owner_.Compact(backend_.RoundedBytes(bytes));
     }
     try {
-      return Forward(bytes);
+      // Another thread may have taken the room meanwhile.
+      if (c10::DataPtr block = Forward(bytes, fits ? limit_bytes() : kNoLimit)) return block;
     } catch (c10::OutOfMemoryError& error) {
-      if (MakeRoomOnDevice(most_bytes, attempt)) continue;
+      if (MakeRoomOnDevice(most_bytes, failures++)) continue;
       if (c10::DataPtr home = spill(); home || shortage == Shortage::kRefuse) return home;
       if (std::string text = owner_.DescribeShortage(); !text.empty()) error.add_context(text);
       throw;
@@ -35,23 +42,36 @@ c10::DataPtr Allocator::Allocate(int64_t bytes, Shortage shortage) {
 }
 
 c10::DataPtr Allocator::AllocateIfRoom(int64_t bytes) {
-  const bool fits = LiveBytes() <= limit_bytes_ - backend_.MostBytes(bytes);
-  return fits && !backend_.WouldFlush(bytes, cap_bytes_) ? Forward(bytes) : c10::DataPtr();
+  return backend_.WouldFlush(bytes, cap_bytes_) ? c10::DataPtr() : Forward(bytes, limit_bytes_);
 }
 
-c10::DataPtr Allocator::Forward(int64_t bytes) {
+// Null if it does not fit beside what other threads are asking for.
+c10::DataPtr Allocator::Forward(int64_t bytes, int64_t limit_bytes) {
+  const int64_t most_bytes = backend_.MostBytes(bytes);
+  const int64_t room_bytes = limit_bytes - (asked_bytes_ += most_bytes);
+  const absl::Cleanup answered = [&] { asked_bytes_ -= most_bytes; };
+  if (MostLiveBytes() > room_bytes && LiveBytes() > room_bytes) return {};
   c10::DataPtr block = backend_.AllocateBlock(bytes);
-  most_bytes_ += backend_.MostBytes(bytes);
-  if (most_bytes_ > peak_bytes_) Note();
+  given_bytes_ += most_bytes;
+  if (MostLiveBytes() > peak_bytes_) Note();
   return block;
 }
 
+int64_t Allocator::LiveBytes() {
+  const int64_t given_bytes = given_bytes_;  // First, so that no later block passes for freed.
+  const int64_t live_bytes = backend_.AllocatedBytes();
+  freed_bytes_ = given_bytes - live_bytes;
+  return live_bytes;
+}
+
 bool Allocator::MakeRoom(int64_t bytes) {
-  if (most_bytes_ <= limit_bytes_ - bytes) return true;
-  while (LiveBytes() > limit_bytes_ - bytes) {
-    if (!owner_.Reclaim(most_bytes_ + bytes - limit_bytes_)) return false;
+  for (;;) {
+    const int64_t room_bytes = limit_bytes_ - asked_bytes_ - bytes;
+    if (MostLiveBytes() <= room_bytes) return true;
+    const int64_t excess_bytes = LiveBytes() - room_bytes;
+    if (excess_bytes <= 0) return true;
+    if (!owner_.Reclaim(excess_bytes)) return false;
   }
-  return true;
 }
 
 // The count can be inside the limit while the device has no gap that is large enough. Each try

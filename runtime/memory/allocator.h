@@ -54,7 +54,7 @@ class Allocator {
   void SetLimit(int64_t bytes);
   int64_t limit_bytes() const { return limit_bytes_; }
 
-  int64_t LiveBytes() { return most_bytes_ = backend_.AllocatedBytes(); }
+  int64_t LiveBytes();
   // Memory that was there all along has been added to the count.
   void OnCounted() { Note(); }
 
@@ -65,16 +65,22 @@ class Allocator {
   int64_t ran_out_bytes() const { return ran_out_bytes_; }
 
  private:
-  c10::DataPtr Forward(int64_t bytes);
+  // Asking PyTorch for its count is slow. This one leaves out what has been freed since, so it is
+  // brought up to date only when it seems to matter.
+  int64_t MostLiveBytes() const {
+    const int64_t freed_bytes = freed_bytes_;
+    return given_bytes_ - freed_bytes;
+  }
+  c10::DataPtr Forward(int64_t bytes, int64_t limit_bytes);
   bool MakeRoomOnDevice(int64_t bytes, int attempt);
   void Note();
 
   Backend& backend_;
   Owner& owner_;
   std::atomic<int64_t> limit_bytes_ = kNoLimit;
-  // Asking PyTorch for its count is slow. This one leaves out what has been freed since, so it is
-  // brought up to date only when it seems to matter.
-  std::atomic<int64_t> most_bytes_ = 0;
+  std::atomic<int64_t> asked_bytes_ = 0;       // Of PyTorch, which has yet to answer.
+  std::atomic<int64_t> given_bytes_ = 0;       // Ever.
+  std::atomic<int64_t> freed_bytes_ = 0;       // At least, of those.
   std::atomic<int64_t> cap_bytes_ = kNoLimit;  // The device's, if gaps there can be joined.
   std::atomic<int64_t> peak_bytes_ = 0;
   std::atomic<int64_t> ran_out_bytes_ = 0;
