@@ -1,8 +1,6 @@
 """Where Lowtide enters PyTorch's Python side. None of it does anything without a limit."""
 
 import functools
-import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.optim import optimizer as torch_optimizer
 
-from . import _core, _inductor, _regions, _subject
+from . import _core, _inductor, _regions, _subject, _threads
 from ._inductor import untraced
 
 # An optimizer's tensors are handed to it a few at a time if they are this share of the limit.
@@ -23,8 +21,8 @@ def install_hooks() -> None:
     _cut_optimizer_groups()
     _watch_custom_functions()
     _yield_to_saved_tensor_hooks()
-    _let_control_flow_through()
-    _follow_new_threads()
+    _threads.follow_new_threads()  # Again, in case a profiler has taken its place.
+    _threads.save_from_copies()
     _inductor.install(_regions.Region, _regions.note_forward)
 
 
@@ -116,24 +114,3 @@ def _yield_to_saved_tensor_hooks() -> None:
         register_plainly(saved, pack_hook, unpack_hook)
 
     saved_class.register_hooks = register_hooks
-
-
-def _let_control_flow_through() -> None:
-    """Operators such as torch.cond are dispatched in Python, and know nothing of Lowtide's key."""
-    key = torch._C.DispatchKey.Negative
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
-    for operator in torch._ops._higher_order_ops.values():
-        operator.fallthrough(key)
-
-
-def _follow_new_threads() -> None:
-    """Their ops too must have a tensor's memory to themselves while they run."""
-    earlier = threading.getprofile()
-
-    def start(frame: Any, event: Any, argument: Any) -> None:
-        _core.join_interception()
-        sys.setprofile(earlier)
-        if earlier:
-            earlier(frame, event, argument)
-
-    threading.setprofile(start)

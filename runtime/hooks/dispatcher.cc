@@ -31,6 +31,7 @@ constexpr c10::DispatchKeySet kWrapperKeys({c10::DispatchKey::Python, c10::Dispa
 
 std::atomic<Interceptor*> current_interceptor = nullptr;
 thread_local int unintercepted_scopes = 0;
+thread_local bool enlisted = false;
 
 bool KeyIsOn() { return c10::impl::tls_is_dispatch_key_included(kKey); }
 void SetKey(bool on) { c10::impl::tls_set_dispatch_key_included(kKey, on); }
@@ -193,7 +194,7 @@ absl::Status InstallInterception() {
 
 void Intercept(Interceptor* interceptor) {
   current_interceptor.store(interceptor, std::memory_order_release);
-  if (!JoinInterception()) SetKey(false);
+  if (!JoinInterception()) SetKey(enlisted && unintercepted_scopes == 0);
 }
 
 bool JoinInterception() {
@@ -202,7 +203,9 @@ bool JoinInterception() {
   return true;
 }
 
-void LeaveInterception() { SetKey(false); }
+void LeaveInterception() { SetKey(enlisted = false); }
+
+void EnlistThread() { SetKey(enlisted = InstallInterception().ok()); }
 
 bool Intercepting() { return KeyIsOn() && current_interceptor.load() != nullptr; }
 
@@ -213,9 +216,10 @@ bool AnyoneElseWatches() {
 
 void Announce(const Call& call) {
   Interceptor* interceptor = current_interceptor.load(std::memory_order_acquire);
-  if (interceptor == nullptr) SetKey(false);
-  if (interceptor == nullptr || !KeyIsOn()) return call.Run();
+  if (interceptor == nullptr && !enlisted) SetKey(false);
+  if (!KeyIsOn()) return call.Run();
   const Unintercepted unseen;
+  if (interceptor == nullptr) return call.Run();
   interceptor->OnCall(call);
 }
 

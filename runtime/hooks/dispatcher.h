@@ -48,6 +48,8 @@ void Intercept(Interceptor* interceptor);
 // The same for another thread. Returns false if there is no interceptor, or this is inside a call.
 bool JoinInterception();
 void LeaveInterception();
+// Sends this thread's calls to every interceptor from now on, though there may be none yet.
+void EnlistThread();
 
 // Whether this thread's calls go to an interceptor.
 bool Intercepting();

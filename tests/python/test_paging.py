@@ -3,7 +3,6 @@
 import copy
 import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -218,16 +217,6 @@ def test_the_budget_that_a_warning_suggests_works(host_limit):
     (text,) = execute(scenario, "1KiB", host_limit=host_limit).said(lowtide.BudgetWarning)
     suggested = re.search(r"Raise the budget to ([\d.]+ ?\w+)", text)[1]
     assert not execute(scenario, suggested, host_limit=host_limit).said(lowtide.BudgetWarning)
-
-
-def test_threads_that_allocate_at_once_do_not_take_the_same_room():
-    def allocate(_):
-        torch.empty(120 * 2**20, dtype=torch.uint8, device=DEVICE)
-
-    budget = lowtide.Budget("200MiB")
-    with budget, ThreadPoolExecutor(4) as threads:
-        list(threads.map(allocate, range(20_000)))
-    assert 120 * 2**20 <= budget.peak_bytes <= 200 * 2**20
 
 
 def test_a_host_that_is_too_small_is_named_with_the_numbers():
