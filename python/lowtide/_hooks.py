@@ -1,4 +1,4 @@
-"""Where Lowtide enters PyTorch's Python side. None of it does anything without a limit."""
+"""Where Lowtide enters PyTorch's Python side, from the first limit or profile on."""
 
 import functools
 from collections.abc import Iterator
