@@ -1,6 +1,6 @@
 """Step time against peak memory: Lowtide beside PyTorch's own ways to save memory, in one run.
 
-It also draws curves.png. More models: unet, t5, whisper and qwen. The parts:
+It also draws curves.png. More models: unet, t5, mixtral, whisper and qwen. The parts:
 
     shares    `limit` at shares of the plain peak
     peers     each peer, then `limit` with that peer's peak as its budget
@@ -55,7 +55,7 @@ class Contest:
         samples: list[Sample] = []
         ratios = []
         while len(samples) < rounds and sum(s.seconds for s in samples[1:]) < RACE_SECONDS:
-            plain_seconds = self.work.seconds(self.work.plain_step)
+            plain_seconds = self.work.plain_seconds()
             samples.append(sample())
             ratios.append(samples[-1].seconds / plain_seconds)
         result = typical(samples)

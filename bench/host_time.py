@@ -27,7 +27,7 @@ def race(work: Workload, tide: lowtide.Limit, rounds: int) -> Result:
         return tide._last_step  # Asking ends the step.
 
     followed_step()
-    pairs = [(work.seconds(work.plain_step), work.seconds(followed_step)) for _ in range(rounds)]
+    pairs = [(work.plain_seconds(), work.seconds(followed_step)) for _ in range(rounds)]
     low, middle, high = statistics.quantiles(followed / plain for plain, followed in pairs)
     plain_seconds = statistics.median(plain for plain, _ in pairs)
     return {"time": middle, "quartiles": f"{low:.3f}..{high:.3f}", "plain_seconds": plain_seconds}

@@ -26,7 +26,7 @@ Result = dict[str, Any]
 
 # The classes that users checkpoint or compile one by one.
 _BLOCKS = {
-    *("GPT2Block", "BertLayer", "LlamaDecoderLayer", "T5Block"),
+    *("GPT2Block", "BertLayer", "LlamaDecoderLayer", "MixtralDecoderLayer", "T5Block"),
     *("WhisperEncoderLayer", "WhisperDecoderLayer", "Qwen2DecoderLayer"),
     *("Bottleneck", "SwinTransformerBlock", "UnetBasicBlock", "UnetUpBlock"),
 }
@@ -71,9 +71,10 @@ class Workload:
         self.loss().backward()
         self.model.zero_grad()
 
-    def plain_step(self) -> None:
+    def plain_seconds(self) -> float:
+        """Of a step with no limit in force."""
         with lowtide._core.Paused():
-            self.step()
+            return self.seconds(self.step)
 
     def gradients(self, most: int | None = None) -> Tensor:
         """A seeded step's gradients on the host: all, or about `most` from each parameter."""

@@ -36,6 +36,21 @@ def t5(layers: int, width: int, heads: int, vocabulary: int) -> nn.Module:
     return LanguageModel(T5ForConditionalGeneration(config))
 
 
+def mixtral(layers: int, width: int, heads: int, vocabulary: int) -> nn.Module:
+    """Two of eight experts for each token."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(
+        vocab_size=vocabulary,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=7 * width // 2,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 2,
+    )
+    return LanguageModel(MixtralForCausalLM(config).bfloat16())
+
+
 class Whisper(nn.Module):
     def __init__(self, layers: int, width: int, heads: int, labels: int) -> None:
         from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -64,6 +79,7 @@ _MORE = {
             partial(unet, [4, 8, 16]), Data((2, 1, *[16] * 3)), Data((2, *[16] * 3), 4)
         ),
         "t5": Example(partial(t5, 3, 32, 2, 128), Data((8, 48), 128)),
+        "mixtral": Example(partial(mixtral, 3, 32, 2, 128), Data((8, 48), 128)),
     },
     "full": {
         "unet": Example(
@@ -73,6 +89,7 @@ _MORE = {
             autocast=True,
         ),
         "t5": Example(partial(t5, 12, 768, 12, 32128), Data((24, 512), 32128), autocast=True),
+        "mixtral": Example(partial(mixtral, 16, 1024, 16, 32000), Data((8, 2048), 32000)),
         "whisper": Example(
             partial(Whisper, 24, 1024, 16, 128), Data((16, 80, 3000)), autocast=True
         ),

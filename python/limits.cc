@@ -180,8 +180,6 @@ void BindHooks(py::module_& module) {
   module.def("after_optimizer", &AfterOptimizer, WithoutGil());
   module.def("begin_pass", &BeginPass, py::arg("arguments") = py::tuple());
   module.def("begin_function", &Follower::BeginPythonFunction);
-  module.def("install_interception", [] { InstallInterception().IgnoreError(); });
-  module.def("enlist_thread", &EnlistThread);
   module.def("in_backward", [] { return CurrentBackwardPass() >= 0; });
   module.def("limit_bytes", []() -> std::optional<int64_t> {
     const Follower* follower = Follower::Engaged();

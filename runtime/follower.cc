@@ -74,7 +74,7 @@ void Follower::WatchForks() {
       if (in_child) follower->pass_over_ = true;
       follower->lock_.unlock();
     }
-    if (in_child) LeaveInterception();
+    if (in_child) Intercept(nullptr);
     Followers::Get().mutex.unlock();
   };
   pthread_atfork(
@@ -112,6 +112,7 @@ absl::Status Follower::Engage(Regime regime) {
     if (regime.host != regime_.host) {
       pager_.heap().Configure(regime.host->limit_bytes, regime.host->swap_dir);
       lasting_settings_.emplace(Settings::Scope{.device = device_.type()});
+      missed_hooks_ = false;
     }
     regime_ = std::move(regime);
     guide_ = regime_.guide;

@@ -155,12 +155,18 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   TrackedPtr FindSource(const at::Tensor& tensor) const;
   void RecordRecipe(const Call& call, PendingOp& op);
   void OverwriteOperands(const Call& call, PendingOp& op);
+  void PrepareMatmuls();
   void RunKernel(const Call& call, PendingOp& op);
   void GiveBack(PendingOp& op);
   void TakeResults(const Call& call, PendingOp& op);
   void TakeShortcut(const Call& call, PendingOp& op);
   void Finish(const Call& call, PendingOp& op);
   void UnpinAll();
+
+  // Ops that the plan has no use for, in follower_skim.cc.
+  using Loans = absl::InlinedVector<BufferPtr, 4>;
+  bool Skim(const UnboxedCall& call, absl::FunctionRef<void()> kernel) override;
+  bool BeginSkim(const UnboxedCall& call, Loans& loans);
 
   // Ops that are too large, in follower_splits.cc.
   static void WatchLosses();
@@ -172,6 +178,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::unique_ptr<RemovableHooks> OnSave();
   void BeforeSetData(const at::Tensor& tensor);
   std::unique_ptr<Save> Pack(const at::Tensor& tensor);
+  bool SparesHooks();
   bool ClaimValue(Save& save, const at::Tensor& tensor);
   void StopSkimming();
   at::Tensor Unpack(Save& save);
@@ -197,6 +204,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::optional<Settings> lasting_settings_;  // As the last backward pass had them.
   int64_t last_step_clock_ = 0;
   bool last_step_split_loss_ = false;
+  bool missed_hooks_ = false;  // Under this limit, room has been short in a step that spared them.
   int64_t recipes_ = 0;
   std::atomic<bool> measures_op_ = false;
   int64_t plain_peak_bytes_ = 0;  // Of that op.

@@ -31,6 +31,7 @@ struct Follower::PendingOp {
     bool written;
   };
   absl::InlinedVector<Loan, 4> loans = {};
+  absl::InlinedVector<const c10::StorageImpl*, 4> visits = {};
   std::shared_ptr<Recipe> recipe = nullptr;
   std::unique_lock<Lock> drawing = {};
   std::vector<c10::IValue> arguments = {};  // If they may be needed after the kernel.
@@ -45,10 +46,14 @@ namespace {
 using Role = OpTraits::Role;
 using Region = OpTraits::Region;
 
+thread_local uint64_t followed_node = UINT64_MAX;  // This thread's last, as of its last op.
+
 // Custom autograd functions run with grad mode off. The one around a compiled region runs only it.
 bool BuildsGraph(const Call& call, const Operands& operands) {
+  // The tensors inside a subclass need no gradients, so there it is a new node that tells.
   return call.op.region == Region::kForward ||
-         (operands.requires_grad && c10::GradMode::is_enabled());
+         (c10::GradMode::is_enabled() &&
+          (operands.requires_grad || (InsideHandler() && LastNodeNumber() != followed_node)));
 }
 
 int64_t InputBytes(const Operands& operands) {
@@ -65,7 +70,7 @@ int64_t InputBytes(const Operands& operands) {
 }  // namespace
 
 void Follower::OnCall(const Call& call) {
-  if (call.op.role == Role::kView || call.op.role == Role::kMetadata) return call.Run();
+  const absl::Cleanup note_node = [] { followed_node = LastNodeNumber(); };
   const bool backward = CurrentBackwardPass() >= 0;
   Operands operands(call, device_, backward);
   const bool builds_graph = !backward && BuildsGraph(call, operands);
@@ -77,8 +82,7 @@ void Follower::OnCall(const Call& call) {
     }
     if (Follower* other = Engaged(); other != nullptr && other != this) return other->OnCall(call);
   }
-  // The ops on the tensors inside a subclass go unseen.
-  if (!operands.touches_device || (call.wrapped && !operands.all_plain)) return call.Run();
+  if (!operands.touches_device) return call.Run();
   if (call.op.lists && splits_lists_) {
     return RunInPieces(call, [&](const Call& piece) {
       Operands own(piece, device_, backward);
@@ -122,6 +126,7 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
   const ReachScope reach(op.reach);
   if (op.adopts && step_ && !step_->op_running) Consult(call, op);
 
+  const c10::Stream stream = CurrentStream(device_);
   // A compiled backward writes over what forward saved, and a custom op over whatever it likes.
   const bool clobbers = call.op.role == Role::kForeign || call.op.region == Region::kBackward;
   for (Operand& operand : operands.list) {
@@ -142,7 +147,10 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
       const TrackedPtr known = lineage_.Lookup(tensor.storage());
       if (known) operand.value = lineage_.Refresh(known, operand.buffer);
     }
-    if (!operand.buffer) continue;
+    if (!operand.buffer) {
+      if (!op.adopts) pager_.Visit(op.visits.emplace_back(operand.storage), stream);
+      continue;
+    }
     if (pager_.frozen() || call.op.shares || call.op.collective) {
       pager_.Recall(*operand.buffer);
       pager_.Grant(*operand.buffer, call.op.collective ? Lease::kWork : Lease::kLife);
@@ -152,7 +160,6 @@ void Follower::Prepare(const Call& call, PendingOp& op) {
     const bool spared = call.op.role != Role::kForeign && operand.value && operand.value->weight;
     op.loans.push_back({operand.buffer, operand.written || (clobbers && !spared)});
   }
-  const c10::Stream stream = CurrentStream(device_);
   const bool has_rows = call.op.rows != OpTraits::Rows::kNone && op.adopts && pager_.homes() > 0;
   if (has_rows) MakeWayForRows(call, operands);
   for (auto loan = op.loans.begin(); Operand& operand : operands.list) {
@@ -311,15 +318,18 @@ void Follower::OverwriteOperands(const Call& call, PendingOp& op) {
   }
 }
 
+// The library keeps the memory that it takes, so that must not spill.
+void Follower::PrepareMatmuls() {
+  const Shortage outer = std::exchange(KernelContext::current.shortage, Shortage::kExceed);
+  const absl::Cleanup restore = [&] { KernelContext::current.shortage = outer; };
+  backend_.PrepareMatmuls();
+}
+
 void Follower::RunKernel(const Call& call, PendingOp& op) {
   const ReachScope reach(op.reach);
   const KernelContext outer = KernelContext::current;
   const absl::Cleanup restore = [&] { KernelContext::current = outer; };
-  if (call.op.multiplies && op.adopts) {
-    KernelContext::current.shortage = Shortage::kExceed;  // The library keeps what it takes.
-    backend_.PrepareMatmuls();
-    KernelContext::current = outer;
-  }
+  if (call.op.multiplies && op.adopts) PrepareMatmuls();
   const auto kernel = [&] {
     if (op.rereads_bytes == 0 || !RunByRows(call, op.operands)) return call.Run();
     op.rereads_bytes = 0;
@@ -352,6 +362,7 @@ void Follower::GiveBack(PendingOp& op) {
     measures_op_ = false;
   }
   for (const PendingOp::Loan& loan : op.loans) pager_.GiveBack(*loan.buffer, loan.written);
+  for (const c10::StorageImpl* storage : op.visits) pager_.EndVisit(storage);
 }
 
 void Follower::TakeResults(const Call& call, PendingOp& op) {
@@ -446,7 +457,7 @@ void Follower::Finish(const Call& call, PendingOp& op) {
   }
   const int64_t end_bytes = PlainBytes();
   observer().AfterOp({.call = call,
-                      .signature = op.operands.signature,
+                      .signature = op.operands.signature.hash,
                       .inputs = inputs,
                       .outputs = op.outputs,
                       .start_bytes = op.start_bytes,

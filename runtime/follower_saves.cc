@@ -14,6 +14,9 @@ namespace {
 // A graph of fewer ops that is given up was no forward pass, but a metric or the like.
 constexpr int64_t kLeastPassOps = 32;
 
+// Of the saves that a plan has no use for, these few still tell whether their graph lives.
+constexpr int64_t kSavesPerHook = 32;
+
 }  // namespace
 
 bool (*Follower::has_attributes)(const at::Tensor&) = [](const at::Tensor&) { return false; };
@@ -80,17 +83,24 @@ void Follower::WatchSaves() {
 void Follower::BeginPythonFunction() { python_node = at::sequence_number::peek(); }
 
 std::unique_ptr<RemovableHooks> Follower::OnSave() {
-  // A thread that builds a graph may be the one that trains, whenever it was started.
   if (!Intercepting()) {
-    if (guide_ != nullptr) JoinInterception();
+    if (guide_ != nullptr) Intercept(this);  // This is a forked child that trains.
     return nullptr;
   }
   // A custom function in C++ must get back the very tensors that it saves. They can still be paged.
   const uint64_t node = LastNodeNumber();
   if (!Leads() || pager_.frozen() || (node == ungraded_node && node != python_node)) return nullptr;
   const std::scoped_lock lock(lock_);
-  if (step_ && step_->options.phases_only) return nullptr;
+  if (step_ && (step_->options.phases_only || SparesHooks())) return nullptr;
   return std::make_unique<SavedTensor>(*this);
+}
+
+// What autograd keeps itself cannot be evicted. So this holds only while the pass goes just as it
+// was rehearsed, and for no limit under which that has once misled.
+bool Follower::SparesHooks() {
+  Step& step = *step_;
+  if (!step.skims || step.watched || missed_hooks_ || saves_of_pass_ == 0) return false;
+  return step.options.policy->cursor().IgnoresSave() && ++step.idle_saves % kSavesPerHook != 0;
 }
 
 std::unique_ptr<Follower::Save> Follower::Pack(const at::Tensor& tensor) {
@@ -108,7 +118,11 @@ std::unique_ptr<Follower::Save> Follower::Pack(const at::Tensor& tensor) {
   const bool evictable = !whole && save->pass == pass_ && TrainedLeaf(tensor) == nullptr;
   const bool skims = step_ && step_->skims && !step_->watched;
   save->skimmed = evictable && skims && !lineage_.Lookup(tensor.storage());
-  if (evictable && !save->skimmed && ClaimValue(*save, tensor)) return save;
+  if (evictable && !save->skimmed && ClaimValue(*save, tensor)) {
+    Policy* const policy = step_ && !skims ? step_->options.policy.get() : nullptr;
+    if (policy != nullptr) policy->cursor().NoteSave(save->claim.value->origin);
+    return save;
+  }
   // Any tensor but a leaf may be the output of the node that saves it, which would be a cycle.
   save->kept = whole || tensor.is_leaf() ? tensor : tensor.tensor_data();
   return save;
@@ -125,6 +139,7 @@ bool Follower::ClaimValue(Save& save, const at::Tensor& tensor) {
 
 void Follower::StopSkimming() {
   if (step_) step_->skims = false;
+  missed_hooks_ |= step_ && step_->idle_saves > 0 && saves_of_pass_ > 0;
   for (Save* save : saves_) {
     if (std::exchange(save->skimmed, false) && ClaimValue(*save, save->kept)) save->kept.reset();
   }

@@ -24,6 +24,7 @@ struct Follower::Step {
   bool wires_all = false;    // They do get buffers, which paging and snapshots need.
   bool has_unwired = false;  // The program may have taken such a tensor's address unseen.
   bool op_running = false;
+  int64_t idle_saves = 0;  // That the plan has no use for. Most are left to autograd.
   int64_t pass_ops = 0;
   std::vector<TrackedPtr> pinned;  // Inputs of compiled regions that no plan covers.
 

@@ -113,6 +113,8 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) : handle(op) {
   writes = schema.is_mutable() || normalizes;
   if (schema.name().starts_with("lowtide::compiled_")) DescribeRegion(name, *this);
   collective = schema.name().starts_with("c10d::") || schema.name().starts_with("_c10d_functional");
+  draws = schema.name().starts_with("aten::") && op.hasTag(at::Tag::nondeterministic_seeded) &&
+          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
   if (role != Role::kKernel || region != Region::kNone) return;
 
   lists = StartsWithOneOf(name, {"_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd"}) &&

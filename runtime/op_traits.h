@@ -7,6 +7,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,8 @@ struct OpTraits {
   }
 
   c10::OperatorHandle handle;
+  // PyTorch's own kernel in Lowtide's place, which a factory has in order to find its device.
+  std::optional<c10::KernelFunction> selects_backend;
   uint64_t name_hash = 0;
   Role role = Role::kKernel;
   Region region = Region::kNone;
@@ -61,6 +64,7 @@ struct OpTraits {
 
   bool writes = false;     // To some argument, at least in training.
   bool random = false;     // Draws from a generator.
+  bool draws = false;      // Itself, and not through other ops.
   bool allocates = false;  // Its output is uninitialized. Raw code calls these between its steps.
   bool reads_shapes = false;  // Of its arguments, and nothing else.
   bool gathers = false;       // Takes rows of its first argument, by the indices in its second.

@@ -5,7 +5,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "absl/container/flat_hash_map.h"
-#include "runtime/hash.h"
 
 namespace lowtide::core {
 namespace {
@@ -14,6 +13,8 @@ namespace {
 constexpr size_t kSliverDivisor = 8;
 // Up to this many operands, a search is faster than a table.
 constexpr size_t kMostSearched = 16;
+
+constexpr c10::DispatchKeySet kOpaqueKeys({c10::DispatchKey::Python, c10::DispatchKey::Fake});
 
 c10::Device Complete(c10::Device device) {
   if (!device.is_cuda()) return c10::Device(device.type());
@@ -30,7 +31,7 @@ bool GathersFew(c10::ArrayRef<c10::IValue> arguments) {
 }  // namespace
 
 Operands::Operands(const Call& call, c10::Device device, bool backward)
-    : signature(Mix(call.op.name_hash, backward ? 1 : 0)) {
+    : signature(Signature::Of(call.op, backward)) {
   const c10::ArrayRef<c10::IValue> arguments = call.arguments();
   const auto note = [&](c10::Device used) {
     touches_device |= used == device;
@@ -55,8 +56,12 @@ Operands::Operands(const Call& call, c10::Device device, bool backward)
   for (size_t index = 0; index < arguments.size(); ++index) {
     ForEachTensor(arguments[index], [&](const at::Tensor& tensor) {
       has_tensors = true;
-      signature = Mix(signature, static_cast<uint64_t>(tensor.scalar_type()) << 8 |
-                                     static_cast<uint64_t>(tensor.dim()));
+      // Such as a compiler's fake tensor, which runs Python to answer any question.
+      if (tensor.key_set().has_any(kOpaqueKeys)) {
+        all_plain = false;
+        return;
+      }
+      signature.Add(tensor);
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
       const bool plain = IsPlain(tensor);
       all_plain &= plain;

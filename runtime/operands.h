@@ -11,6 +11,7 @@
 #include "absl/container/inlined_vector.h"
 #include "runtime/hooks/dispatcher.h"
 #include "runtime/rerun/tracked.h"
+#include "runtime/signature.h"
 
 namespace lowtide::core {
 
@@ -32,7 +33,7 @@ struct Operands {
   Operands(const Call& call, c10::Device device, bool backward);
 
   absl::InlinedVector<Operand, 4> list;
-  uint64_t signature = 0;  // Its name, dtypes and ranks. Plans store it, so it must never change.
+  Signature signature;
   bool touches_device = false;
   bool all_plain = true;  // Whether each of its tensors is plain, or a wrapped number.
   bool requires_grad = false;

@@ -44,20 +44,61 @@ void PlanCursor::Rewind(OpId op) {
   next_action_ =
       std::ranges::lower_bound(plan_->actions, op, {}, &Action::op) - plan_->actions.begin();
   trail_ = {};
+  familiar_ = true;
 }
 
-OpId PlanCursor::Match(uint64_t signature) {
-  const uint64_t trail = Extend(trail_, signature);
+OpId PlanCursor::Match(const Signature& signature) {
+  const uint64_t trail = Extend(trail_, signature.hash);
   OpId match = next_;
-  if (next_.index >= std::ssize(plan_->ops) || plan_->ops[next_.index].signature != signature) {
+  if (!Expects(signature)) {
+    familiar_ = false;
     const auto found = ops_by_trail_.find(trail);
     if (found == ops_by_trail_.end()) return {};
     const auto nearest = std::ranges::lower_bound(found->second, OpId(next_.index - kMaxStepsBack));
     if (nearest == found->second.end()) return {};
     match = *nearest;
   }
-  next_ = OpId(match.index + 1);
+  Pass(match, signature);
   return match;
+}
+
+bool PlanCursor::Skim(const Signature& signature) {
+  if (!Expects(signature)) return false;
+  const Role& role = RoleOf(next_);
+  const bool due = next_action_ < plan_->actions.size() && plan_->actions[next_action_].op <= next_;
+  if (due || role.named || role.rerun || !role.inputs.empty()) return false;
+  Extend(trail_, signature.hash);
+  Pass(next_, signature);
+  return true;
+}
+
+bool PlanCursor::Expects(const Signature& signature) const {
+  return next_.index < std::ssize(plan_->ops) &&
+         plan_->ops[next_.index].signature == signature.hash;
+}
+
+void PlanCursor::Pass(OpId op, const Signature& signature) {
+  int64_t& most_elements = roles_[op.index].most_elements;
+  familiar_ &= signature.elements <= most_elements;
+  most_elements = std::max(most_elements, signature.elements);
+  next_ = OpId(op.index + 1);
+  // A step goes through far more memory than a core's cache holds before it is here again.
+  __builtin_prefetch(plan_->ops.data() + next_.index);
+  __builtin_prefetch(roles_.data() + next_.index);
+  __builtin_prefetch(reinterpret_cast<const char*>(roles_.data() + next_.index + 1) - 1);
+}
+
+void PlanCursor::NoteSave(OpId origin) {
+  if (next_.index >= std::ssize(roles_)) return;
+  auto& saved = roles_[next_.index].saved;
+  if (std::ranges::count(saved, origin) == 0) saved.push_back(origin);
+}
+
+bool PlanCursor::IgnoresSave() const {
+  return familiar_ && next_.index < std::ssize(roles_) &&
+         std::ranges::all_of(
+             RoleOf(next_).saved,
+             [&](OpId origin) { return origin && !RoleOf(origin).named && !RoleOf(origin).rerun; });
 }
 
 std::span<const Action> PlanCursor::TakeUpTo(OpId op) {

@@ -16,6 +16,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "graph/plan.h"
+#include "runtime/signature.h"
 
 namespace lowtide::core {
 
@@ -29,7 +30,9 @@ class PlanCursor {
   void Rewind(OpId op = OpId(0));
 
   // The planned op that the step is about to run, or none.
-  OpId Match(uint64_t signature);
+  OpId Match(const Signature& signature);
+  // Goes past the op that is expected next, if this is it and the plan wants nothing there.
+  bool Skim(const Signature& signature);
 
   // How far the op that is expected next raises the allocator's count; 0 if there is none.
   int64_t NextNeedBytes() const {
@@ -46,10 +49,19 @@ class PlanCursor {
     bool rerun = false;  // The plan may rerun it, or an op that reads an output of it.
     // Those of its inputs that the plan knows by it, each with its place in plan().values.
     absl::InlinedVector<std::pair<int, int>, 1> inputs;
+    // The ops that made what autograd saves just before it. None stands for an older tensor.
+    absl::InlinedVector<OpId, 4> saved;
+    int64_t most_elements = 0;  // That its arguments have had.
   };
   const Role& RoleOf(OpId op) const { return roles_[op.index]; }
   void MarkAsNamed(OpId op) { roles_[op.index].named = true; }
   void MarkAsRerun(OpId op);
+
+  // Autograd is saving what that op made.
+  void NoteSave(OpId origin);
+  // Whether the plan has no use for what is saved here, in a pass that has not yet left the plan or
+  // been larger than all before.
+  bool IgnoresSave() const;
 
   // Whether the last step went just as planned, so that the roles are all known.
   bool rehearsed() const { return rehearsed_; }
@@ -63,6 +75,9 @@ class PlanCursor {
   int PlaceOf(OpId producer, int output) const;
 
  private:
+  bool Expects(const Signature& signature) const;
+  void Pass(OpId op, const Signature& signature);
+
   std::shared_ptr<const Plan> plan_;
   absl::flat_hash_map<uint64_t, std::vector<OpId>> ops_by_trail_;
   absl::flat_hash_map<std::pair<OpId, int>, int> places_;
@@ -70,6 +85,7 @@ class PlanCursor {
   bool rehearsed_ = false;
 
   OpId next_{0};
+  bool familiar_ = true;
   size_t next_action_ = 0;
   std::array<uint64_t, 3> trail_{};
 };

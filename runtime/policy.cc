@@ -40,7 +40,7 @@ void Policy::CatchUp() {
   if (!wanted_.empty()) Prefetch();
 }
 
-OpId Policy::BeforeOp(uint64_t signature) {
+OpId Policy::BeforeOp(const Signature& signature) {
   CatchUp();
   const OpId op = cursor_.Match(signature);
   if (op) Run(cursor_.TakeUpTo(op));

@@ -53,7 +53,11 @@ class Policy {
   // Does what is due before the next op. A node unpacks its tensors before its first op shows.
   void CatchUp();
   // Does the same, and gives the planned op that this one is, if any.
-  OpId BeforeOp(uint64_t signature);
+  OpId BeforeOp(const Signature& signature);
+  // Goes past that op, if it is the one expected and nothing is to be done for it.
+  bool Skim(const Signature& signature) {
+    return postponed_.empty() && wanted_.empty() && cursor_.Skim(signature);
+  }
 
   void BindInputs(OpId op, std::span<const Operand> operands);
   void BindOutput(OpId op, int output, const TrackedPtr& value);

@@ -12,7 +12,10 @@
 namespace lowtide::core {
 namespace {
 
+// Added to the estimate of a region's peak. If the host has room, an estimate that is too low only
+// makes one step spill, and the choice is then made again from what that step has measured.
 constexpr double kCaution = 0.04;
+constexpr double kCautionWithHost = 0.01;
 // To leave PyTorch's own partitions takes a compile, and changes the results' rounding.
 constexpr double kClearlyFaster = 0.99;
 // The fastest choice often fills the host link. Just past that point the plan must rerun whole
@@ -117,6 +120,10 @@ class RegionSearch {
       : profile_(profile), calls_(std::move(calls)), options_(options) {
     options_.effort *= kEffort;
     options_.settle = true;
+    const bool host_has_room = options.strategy != Strategy::kRecompute &&
+                               options.host_limit_bytes.value_or(profile.device.host_limit_bytes) >=
+                                   options.budget_bytes / 4;
+    caution_ = host_has_room ? kCautionWithHost : kCaution;
     double all_bytes = 1;
     std::map<const Joint*, std::vector<size_t>> by_joint;
     for (size_t call = 0; call < calls_.size(); ++call) {
@@ -129,10 +136,11 @@ class RegionSearch {
                                       [&](const Partition& each) { return !Suits(each, users); }),
                        partitions.end());
       const double share = static_cast<double>(partitions[0].saved_bytes) / all_bytes;
-      // The compiler may write out, or keep, one value more than expected, and it tunes new
-      // kernels. Around a block the guard can make room for that, but not around a whole model.
+      // The compiler tunes new kernels, and may write out, or keep, one value more than expected.
+      // Around a block evictions can make room for that, but not around a whole model.
+      const int64_t unexpected_bytes = host_has_room ? 0 : LargestBytes(*joint);
       const int64_t doubt_bytes =
-          std::llround(share * static_cast<double>(LargestBytes(*joint) + joint->tuning_bytes));
+          std::llround(share * static_cast<double>(unexpected_bytes + joint->tuning_bytes));
       for (const size_t call : users) calls_[call].doubt_bytes = doubt_bytes;
       for (const Move& move : Descend(partitions, share, /*mixes=*/users.size() > 1)) {
         for (const size_t call : users) moves_.emplace_back(move).call = call;
@@ -214,13 +222,14 @@ class RegionSearch {
 
   Score ScoreAfter(size_t made) {
     const auto [entry, is_new] = scores_.try_emplace(made);
-    if (is_new) entry->second = Judge(Repartitioned(profile_, ChangesAfter(made), kCaution));
+    if (is_new) entry->second = Judge(Repartitioned(profile_, ChangesAfter(made), caution_));
     return entry->second;
   }
 
   const Profile& profile_;
   std::vector<Call> calls_;
   PlanOptions options_;
+  double caution_ = 0;
   std::vector<std::vector<Partition>> partitions_;
   std::vector<Move> moves_;  // The cheapest first. A choice is a number of them, all made.
   std::vector<double> freed_bytes_ = {0};  // By each choice.

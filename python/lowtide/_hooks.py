@@ -1,14 +1,15 @@
 """Where Lowtide enters PyTorch's Python side, from the first limit or profile on."""
 
+import _thread
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.optim import optimizer as torch_optimizer
 
-from . import _core, _inductor, _regions, _subject, _threads
+from . import _core, _inductor, _regions, _subject
 from ._inductor import untraced
 
 # An optimizer's tensors are handed to it a few at a time if they are this share of the limit.
@@ -21,8 +22,7 @@ def install_hooks() -> None:
     _cut_optimizer_groups()
     _watch_custom_functions()
     _yield_to_saved_tensor_hooks()
-    _threads.follow_new_threads()  # Again, in case a profiler has taken its place.
-    _threads.save_from_copies()
+    _read_from_copies()
     _inductor.install(_regions.Region, _regions.note_forward)
 
 
@@ -114,3 +114,29 @@ def _yield_to_saved_tensor_hooks() -> None:
         register_plainly(saved, pack_hook, unpack_hook)
 
     saved_class.register_hooks = register_hooks
+
+
+def _read_from_copies() -> None:
+    """`torch.save` and `tolist` read a CPU's memory with no op, while another thread may move it."""
+
+    def steady(data: object) -> object:
+        if isinstance(data, torch.Tensor) and type(data) in (torch.Tensor, torch.nn.Parameter):
+            return data.detach().clone()
+        return data.clone() if isinstance(data, torch.UntypedStorage) else data
+
+    def from_a_copy(read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def read_safely(*arguments: object) -> Any:
+            # While a GPU is in use, it is the one whose memory moves, and that is copied by ops.
+            moves = _core.intercepting() and not torch.cuda.is_initialized()
+            shared = moves and _thread._count() > 0
+            return read(*(map(steady, arguments) if shared else arguments))
+
+        return read_safely
+
+    for owner, name in (
+        (torch._C.PyTorchFileWriter, "write_record"),
+        (torch.UntypedStorage, "_write_file"),
+        (torch.Tensor, "tolist"),
+    ):
+        setattr(owner, name, from_a_copy(getattr(owner, name)))

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -27,6 +28,9 @@ _NAMES = (
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch._dynamo.convert_frame:compile_lock",
+    "torch._dynamo.guards:install_guard",
+    "torch._dynamo.source:CallFunctionNoArgsSource",
+    "torch._dynamo.source:ImportSource",
     "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
     "torch._functorch.config:enable_autograd_cache",
     "torch._functorch.partitioners:NodeInfo.is_required_fw",
@@ -314,15 +318,20 @@ def _without_cuda_graphs(wrapper: Any) -> Any:
     return wrapper
 
 
+def _guard_on_being_followed() -> None:
+    """A model is compiled anew for a limit, and goes back to its own code afterwards."""
+    from torch._dynamo import guards, source
+
+    core = source.AttrSource(source.ImportSource(__package__), "_core")
+    followed = source.CallFunctionNoArgsSource(source.AttrSource(core, "intercepting"))
+    guards.install_guard(followed.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+
+
 def install(
     make_region: Callable[[Source, fx.GraphModule, Sequence[Any]], Compiled],
     before_forward: Callable[[], None],
 ) -> None:
-    """Sends training graphs to `make_region`, and each run of Inductor's code to the runtime.
-
-    Dynamo's guards tell a followed thread from any other by its dispatch keys, so a model is
-    compiled anew for it, and goes back to its own code afterwards.
-    """
+    """Sends training graphs to `make_region`, and each run of Inductor's code to the runtime."""
     wrapper_class: Any = getattr(torch, "_TorchCompileInductorWrapper", None)
     if wrapper_class is None:
         _warn_of_version("torch._TorchCompileInductorWrapper")
@@ -353,10 +362,13 @@ def install(
         graph_class.__call__ = call
 
     def compile_graph(wrapper: Any, graph: Any, inputs: Sequence[Any], **options: Any) -> Any:
+        lacking = _lacking()
+        if not lacking and is_tracing():
+            _guard_on_being_followed()
         if not _core.intercepting():
             return compile_plainly(wrapper, graph, inputs, **options)
-        if name := _lacking():
-            _warn_of_version(name)
+        if lacking:
+            _warn_of_version(lacking)
             return compile_plainly(wrapper, graph, inputs, **options)
         follow_code()
         backend = functools.partial(compile_plainly, _without_cuda_graphs(wrapper), **options)
@@ -376,3 +388,5 @@ def install(
         return make_region(source, graph, inputs)
 
     wrapper_class.__call__ = compile_graph
+    if "torch._dynamo" in sys.modules:  # What it has compiled so far has no such guard.
+        torch._dynamo.reset_code_caches()

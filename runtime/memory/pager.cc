@@ -120,6 +120,7 @@ BufferPtr Pager::Adopt(const c10::Storage& storage, Origin origin) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   c10::DataPtr& data = impl._mutable_data_ptr_no_checks();
   BufferPtr buffer;
+  if (visited_.contains(&impl)) return nullptr;
   if (data.get_deleter() == deleter_) {
     Drain();
     buffer = by_address_.at(data.get());
@@ -137,6 +138,9 @@ BufferPtr Pager::Adopt(const c10::Storage& storage, Origin origin) {
   }
   buffer->storage = storage.getWeakStorageImpl();
   buffer->exposed = origin >= Origin::kWeight;
+  for (const c10::Stream stream : visitors_streams_) {
+    if (buffer->exposed) Use(*buffer, stream);
+  }
   buffer->fleeting = origin == Origin::kForward;
   if (buffer->fleeting && buffer->home != nullptr) fleeting_home_bytes_ += buffer->bytes;
   buffer->lease = FirstLease(storage, origin);
@@ -359,6 +363,15 @@ void Pager::GiveBack(Buffer& buffer, bool wrote) {
   if (storage && visited) Move(buffer, Place::kHome);
   if (storage) Show(buffer);
 }
+
+void Pager::Visit(const c10::StorageImpl* storage, c10::Stream stream) {
+  visited_.insert(storage);
+  if (!frozen() && std::ranges::count(visitors_streams_, stream) == 0) {
+    visitors_streams_.push_back(stream);
+  }
+}
+
+void Pager::EndVisit(const c10::StorageImpl* storage) { visited_.erase(visited_.find(storage)); }
 
 void Pager::RecordStream(const void* address, c10::Stream stream) {
   const auto found = by_address_.find(address);

@@ -19,6 +19,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -99,6 +100,10 @@ class Pager final : private Alarm {
   // it is `wanted` on the device and there is room.
   void Present(Buffer& buffer, c10::Stream stream, bool writes, bool wanted);
   void GiveBack(Buffer& buffer, bool wrote);
+  // For an op on a storage that has no buffer, and is to get none from it. Until EndVisit, no other
+  // thread can adopt that.
+  void Visit(const c10::StorageImpl* storage, c10::Stream stream);
+  void EndVisit(const c10::StorageImpl* storage);
   void RecordStream(const void* address, c10::Stream stream);
 
   // --- Raw pointers ---
@@ -185,6 +190,8 @@ class Pager final : private Alarm {
 
   absl::flat_hash_map<const void*, BufferPtr> by_address_;  // Of blocks and of homes.
   std::list<Buffer*> residents_;
+  std::unordered_multiset<const c10::StorageImpl*> visited_;
+  absl::InlinedVector<c10::Stream, 1> visitors_streams_;
   int64_t clock_ = 0;
   int64_t away_bytes_ = 0;
   int64_t homes_ = 0;

@@ -112,7 +112,7 @@ std::vector<size_t> CutList(std::span<const int64_t> bytes, c10::DeviceType devi
 
 void RunInPieces(const Call& call, absl::FunctionRef<void(const Call&)> run) {
   const Lists lists(call);
-  if (lists.size < 2 || !lists.even || call.wrapped) return run(call);
+  if (lists.size < 2 || !lists.even) return run(call);
   const Route route = RouteOf(call, lists);
   if (route == Route::kUnknown || WritesTwice(call)) return run(call);
   std::vector<int64_t> bytes(lists.size);

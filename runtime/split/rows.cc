@@ -62,7 +62,7 @@ int64_t RowsPerPiece(int64_t rows, int64_t bytes) {
 }
 
 std::optional<RowSplit> RowSplit::Of(const Call& call) {
-  if (call.op.rows == OpTraits::Rows::kNone || call.wrapped) return std::nullopt;
+  if (call.op.rows == OpTraits::Rows::kNone) return std::nullopt;
   const std::vector<c10::Argument>& formals = call.op.handle.schema().arguments();
   const c10::ArrayRef<c10::IValue> arguments = call.arguments();
   RowSplit split(call);

@@ -60,6 +60,23 @@ def test_room_is_made_at_the_end_of_a_skimmed_forward():
     with_room_for_one_step(scenario)
 
 
+def test_a_step_that_grows_after_its_first_op_is_evicted_from_and_does_not_spill():
+    def scenario(run):
+        model = run.limit(net())
+        first = nn.Parameter(torch.ones((), device=DEVICE))
+
+        def steps(repeats, count):
+            train(run, model, lambda: loss_of(model((batch() * first).repeat(repeats, 1))), count)
+
+        steps(1, SETTLED)
+        steps(2, 1)
+        if run.limited:
+            assert run.tide._last_step.unplanned_evictions > 0
+            assert run.tide._last_step.spilled_bytes == 0
+
+    with_room_for_one_step(scenario)
+
+
 def test_what_a_skimmed_step_left_behind_is_evicted_in_a_later_one():
     def scenario(run):
         model = run.limit(net())

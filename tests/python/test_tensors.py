@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from device import DEVICE, ON_GPU
@@ -278,6 +279,28 @@ def test_ops_inside_a_dispatch_mode_overwrite_a_source(run):
 def test_a_dispatch_mode_around_the_whole_step(run):
     with PassThrough():
         train(run, run.limit(net()), steps=3)
+
+
+def test_a_step_in_which_every_tensor_is_a_wrapper_is_found_and_followed():
+    def losses(model):
+        weights = [TwoTensor(w, w.clone()).requires_grad_() for w in model]
+        found = []
+        for _ in range(4):
+            x = TwoTensor(*(torch.ones(64, WIDTH, device=DEVICE) for _ in range(2)))
+            for weight in weights:
+                x = (x @ weight).sin()
+            x.sum().backward()
+            found.append(weights[0].grad.a.clone())
+        return torch.stack(found)
+
+    model = [torch.randn(WIDTH, WIDTH, device=DEVICE) for _ in range(3)]
+    expected = losses(model)
+    tide = lowtide.limit("1GiB")
+    try:
+        assert torch.equal(losses(model), expected)
+        assert tide._last_step.passes == 1
+    finally:
+        tide.remove()
 
 
 @same_as_plain

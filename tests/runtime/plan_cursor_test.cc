@@ -16,7 +16,7 @@ std::vector<int> Matches(std::string_view planned, std::string_view step) {
   for (const char op : planned) plan->ops.push_back({.signature = static_cast<uint64_t>(op)});
   PlanCursor cursor(plan);
   std::vector<int> matches;
-  for (const char op : step) matches.push_back(cursor.Match(op).index);
+  for (const uint8_t op : step) matches.push_back(cursor.Match({.hash = op}).index);
   return matches;
 }
 
