@@ -70,7 +70,7 @@ PeakProblem::PeakProblem(const Step& step, Means means, Purpose purpose, OpId fi
 
 double PeakProblem::RerunSeconds(OpId op) const {
   if (purpose_ == Purpose::kBound && step_.asynchronous) return step_.ops[op].rerun_seconds;
-  return step_.ops[op].rerun_price + kActionSeconds * step_.host_weight;
+  return step_.ops[op].rerun_price + step_.action_seconds * step_.host_weight;
 }
 
 bool PeakProblem::CanRecompute(ValueId value) const {
@@ -227,7 +227,7 @@ Choices PeakProblem::ToChoices(const Solution& solution) const {
     if (roles_[id] == Role::kFree || !CanRecompute(id)) continue;
     if (roles_[id] != Role::kUnused && solution.rerun[value.producer] == 0) continue;
     if (value.saved && solution.price * static_cast<double>(value.bytes) <
-                           2 * kActionSeconds * step_.host_weight) {
+                           2 * step_.action_seconds * step_.host_weight) {
       continue;
     }
     const auto next = std::ranges::upper_bound(value.busy, peak_slot_, {}, &Range::begin);

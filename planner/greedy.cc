@@ -31,7 +31,7 @@ double LeastPrice(const Step& step, const Move& move) {
   if (move.tactic == Tactic::kKeep) return 0;
   const double share = move.tactic == Tactic::kHiddenSwap ? step.copy_interference : 1;
   return (value.out_seconds + value.in_seconds) * share * step.device_weight +
-         2 * kLaunchSeconds * step.host_weight;
+         2 * step.launch_seconds * step.host_weight;
 }
 
 // Scoring a move means making it and taking it back. So moves wait in a heap under an estimate,

@@ -253,13 +253,13 @@ void Layout::UpdateValue(ValueId value, Absences absences, bool rerun_once) {
 double Layout::Price(ValueId value, const Footprint& footprint) const {
   if (footprint.fleeting) return 0;
   const StepValue& facts = step_.values[value];
-  double host = footprint.held ? kActionSeconds : 0;
+  double host = footprint.held ? step_.action_seconds : 0;
   double device = 0;
   if (facts.overwriter && !footprint.overtime.empty()) device += step_.CloneSeconds(facts.bytes);
   for (const Absence& absence : footprint.absences) {
-    host += kActionSeconds;
+    host += step_.action_seconds;
     if (absence.method != Method::kSwap) continue;
-    host += (absence.back ? 2 : 1) * (kActionSeconds + kLaunchSeconds);
+    host += (absence.back ? 2 : 1) * (step_.action_seconds + step_.launch_seconds);
     const double copies = facts.out_seconds + (absence.back ? facts.in_seconds : 0);
     device += absence.hidden ? copies * step_.copy_interference : copies;
   }
@@ -362,7 +362,7 @@ Layout::Burst Layout::Walk(OpId at, std::vector<Action>* actions) const {
       if (actions != nullptr) actions->push_back({at, Verb::kDrop, output});
     }
     burst.seconds += op.rerun_price + step_.CloneSeconds(cloned_bytes) * step_.device_weight +
-                     steps * kActionSeconds * step_.host_weight;
+                     steps * step_.action_seconds * step_.host_weight;
   }
   return burst;
 }

@@ -175,7 +175,7 @@ class Simulation {
 
   // A copy follows the compute that was launched before it, whose memory it may read or reuse.
   void Copy(Work work, ValueId id, double seconds, double& queue) {
-    SpendOnHost(kLaunchSeconds);
+    SpendOnHost(step_.launch_seconds);
     const double start = std::max({queue, compute_, host_});
     queue = states_[id].copied_at = start + seconds;
     Record(work, now_, id, start, queue);
@@ -198,7 +198,7 @@ class Simulation {
     const auto [op, verb, id] = actions_[next_];
     if (verb == Verb::kRecompute) return Rerun();
     ++next_;
-    SpendOnHost(kActionSeconds);
+    SpendOnHost(step_.action_seconds);
     const StepValue& value = step_.values[id];
     State& state = states_[id];
     if (verb == Verb::kRelease) {
@@ -242,7 +242,7 @@ class Simulation {
       ++next_;
     }
     const std::span<const Action> outputs = actions_.subspan(listed, next_ - listed);
-    SpendOnHost(op.launch_seconds + kActionSeconds * static_cast<double>(outputs.size()));
+    SpendOnHost(op.launch_seconds + step_.action_seconds * static_cast<double>(outputs.size()));
 
     int64_t cloned_bytes = op.overwritten_bytes;
     for (const ValueId input : op.inputs) {

@@ -57,6 +57,21 @@ void AnchorTimes(const Profile& profile, Step& step) {
   SetTimes(profile, scale, scale * host_scale, step);
 }
 
+// Hosts differ threefold in speed, and the runtime's work goes with that of PyTorch's own.
+void SetRuntimeTimes(const Profile& profile, Step& step) {
+  constexpr double kOpsPerAction = 0.35;  // With the recording that it needs in forward.
+  constexpr double kOpsPerLaunch = 1.2;
+  std::vector<double> seconds;
+  for (OpId id(0); id < step.ops.end_id(); ++id.index) {
+    if (profile.graph[id].name.starts_with("aten::")) seconds.push_back(step.ops[id].host_seconds);
+  }
+  if (seconds.empty()) return;
+  const auto median = seconds.begin() + std::ssize(seconds) / 2;
+  std::ranges::nth_element(seconds, median);
+  step.action_seconds = std::max(kActionSeconds, kOpsPerAction * *median);
+  step.launch_seconds = std::max(kLaunchSeconds, kOpsPerLaunch * *median);
+}
+
 void DoubtHost(const Profile& profile, Step& step) {
   constexpr double kMostHostShare = 0.7;
   const double device = kMostHostShare * SetTimes(profile, 1, 0, step);
@@ -74,7 +89,7 @@ void DigestOps(const Profile& profile, Step& step) {
     op.rerun_seconds = op.device_seconds * (from.shortcut ? from.shortcut->time_share : 1);
     // A region's rerun launches all its kernels again, from Python.
     const bool relaunches = step.asynchronous && from.name == kRegionForward;
-    op.launch_seconds = std::max(kLaunchSeconds, relaunches ? op.host_seconds : 0);
+    op.launch_seconds = std::max(step.launch_seconds, relaunches ? op.host_seconds : 0);
     op.inputs.assign(from.rerun_inputs().begin(), from.rerun_inputs().end());
     op.reads.assign(from.inputs.begin(), from.inputs.end());
     op.quiet = from.name.starts_with("aten::empty") || from.name.starts_with("aten::new_empty");
@@ -245,6 +260,7 @@ Step Digest(const Profile& profile, HostTimes host) {
   step.values.resize(profile.graph.values.size());
   const OpId end = step.ops.end_id();
   AnchorTimes(profile, step);
+  if (step.asynchronous) SetRuntimeTimes(profile, step);
   if (step.asynchronous && profile.steps.empty() && host == HostTimes::kDoubted)
     DoubtHost(profile, step);
   DigestOps(profile, step);

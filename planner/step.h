@@ -14,7 +14,8 @@
 
 namespace lowtide::core {
 
-// Host time that the runtime spends on any action, and on top of that on a rerun or a copy.
+// The least host time that the runtime spends on any action, and on top of that on a rerun or a
+// copy.
 inline constexpr double kActionSeconds = 2e-6;
 inline constexpr double kLaunchSeconds = 8e-6;
 // A GPU's copies take this much longer beside its kernels than when they are timed alone.
@@ -101,6 +102,9 @@ struct Step {
     OpId turn;  // Where its backward begins.
   };
   std::vector<Pass> passes;
+  // Those two on the profile's host.
+  double action_seconds = kActionSeconds;
+  double launch_seconds = kLaunchSeconds;
   // How much of a second of work for each shows in the step's time. On a GPU the slower one counts.
   double device_weight = 1;
   double host_weight = 1;

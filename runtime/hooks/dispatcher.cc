@@ -90,8 +90,8 @@ class Registrar final : public c10::OpRegistrationListener {
     Silence silence;  // Standing in front of another kernel warns.
     const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     for (const c10::OperatorName& name : names) {
-      const bool known = registrations_.erase(name) > 0;
-      if (known) Sleepers::Get().Forget(name);
+      Sleepers::Get().Forget(name);
+      registrations_.erase(name);
       if (const auto op = c10::Dispatcher::singleton().findSchema(name)) Register(*op);
     }
   }

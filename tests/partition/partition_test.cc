@@ -244,6 +244,20 @@ TEST(Regions, EarlyCallsSaveLessAndOnlyAsManyAsMust) {
   EXPECT_EQ(std::set(tight.begin(), tight.end()).size(), 2);
 }
 
+TEST(Regions, AChoiceKeepsLessRoomInReserveIfTheHostCanTakeASpill) {
+  const auto joint = std::make_shared<Joint>(Blocks(16));
+  const Partition own = JointCosts(*joint).PyTorchPartition();
+  const Profile profile = StepOfCalls(1, {own.saved_bytes});
+  const auto saved_bytes = [&](int64_t host_limit_bytes) {
+    const PlanOptions options{.budget_bytes = PeakBytes(profile) * 3 / 4,
+                              .host_limit_bytes = host_limit_bytes};
+    const Saved saved = ChoosePartitions(profile, {{{joint, std::nullopt}}}, options).front();
+    return saved ? JointCosts(*joint).Weigh(*saved).saved_bytes : own.saved_bytes;
+  };
+  EXPECT_GT(saved_bytes(kGiB), saved_bytes(0));
+  EXPECT_LT(saved_bytes(kGiB), own.saved_bytes);
+}
+
 TEST(Regions, ASlowHostDoesNotHideWhatRecomputingCosts) {
   Profile profile = StepOfCalls(16);
   for (Op& op : profile.graph.ops) op.host_seconds = 5e-3;

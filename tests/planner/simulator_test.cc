@@ -107,6 +107,22 @@ TEST(Simulator, ACopyDelaysEachOpThatRunsBesideIt) {
   EXPECT_NEAR(Digest(profile).copy_interference, 3000 * 4e-6 / 0.2, 1e-9);
 }
 
+TEST(Simulator, ActionsTakeLongerOnASlowerHost) {
+  const auto added_seconds = [](double op_seconds) {
+    Profile profile = Chain("cuda");
+    profile.steps.clear();
+    profile.device.link = {1e12, 1e12};
+    for (Op& op : profile.graph.ops) {
+      op.name = "aten::op";
+      op.device_seconds = 1e-6;
+      op.host_seconds = op_seconds;
+    }
+    return Simulate(profile, SwapB(3, 5))->step_seconds - Simulate(profile, {})->step_seconds;
+  };
+  EXPECT_GT(added_seconds(20e-6), 20e-6);
+  EXPECT_NEAR(added_seconds(60e-6) / added_seconds(20e-6), 3, 0.1);
+}
+
 TEST(Simulator, GpuWaitsAtAnEarlyDropAndAfterALatePrefetch) {
   EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(3, 5))->step_seconds, 12 + 0.5 * kBusyLink, 0.02);
   EXPECT_NEAR(Simulate(Chain("cuda"), SwapB(4, 6))->step_seconds, 12 + 0.5 * kBusyLink, 0.02);

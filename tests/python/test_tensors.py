@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import lowtide
 from device import DEVICE, ON_GPU
 from harness import same_as_plain
 from nets import WIDTH, Block, batch, llama, loss_of, net, net_around, tokens, train
