@@ -109,7 +109,10 @@ absl::Status Follower::Engage(Regime regime) {
   WatchLosses();
   {
     const Session session(*this);
+    Intercept(this);
     if (regime.host != regime_.host) {
+      // A new limit. What was launched before it, on any stream, has gone unseen.
+      if (!pager_.frozen()) pager_.link().Finish();
       pager_.heap().Configure(regime.host->limit_bytes, regime.host->swap_dir);
       lasting_settings_.emplace(Settings::Scope{.device = device_.type()});
       missed_hooks_ = false;
@@ -120,7 +123,6 @@ absl::Status Follower::Engage(Regime regime) {
     engaged_follower = this;
     active_ = true;
   }
-  Intercept(this);
   return absl::OkStatus();
 }
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import lowtide
 from device import ON_GPU
 from harness import assert_same, assert_within, execute
-from heavy import heavy, pages, train_heavy
+from heavy import WEIGHT_BYTES, heavy, pages, train_heavy
 from nets import Apply, net, train
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="only a GPU has streams")
@@ -76,3 +77,23 @@ def test_a_late_stream_changes_nothing(late):
     limited = execute(scenario, plain.half, host_limit=plain.activation_bytes * 2 // 5)
     assert_same(plain, limited)
     assert_within(plain.half, limited)
+
+
+def test_a_limit_waits_for_what_another_stream_was_given_before_it():
+    before = torch.cuda.memory_allocated()
+    model, side = heavy().requires_grad_(False), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for weight in model.parameters():
+            weight.fill_(0)  # Loads the kernel, which would wait for the device.
+        torch.cuda._sleep(400 * DELAY_CYCLES)
+        for weight in model.parameters():
+            weight.fill_(1)
+    budget = before + WEIGHT_BYTES // 2
+    tide = lowtide.limit(model, budget)
+    try:
+        assert torch.cuda.memory_allocated() <= budget
+        torch.cuda.current_stream().wait_stream(side)
+        assert all(weight.min() == 1 for weight in model.parameters())
+    finally:
+        tide.remove()
