@@ -137,12 +137,10 @@ void Follower::Disengage() {
 }
 
 void Follower::RetireIfDone() {
-  {
-    const Session session(*this);
-    if (Engaged() == this || lineage_.has_armed_values() || pager_.homes() > 0) return;
-    pager_.ReleaseResidents();
-    active_ = false;
-  }
+  const Session session(*this);
+  if (Engaged() == this || lineage_.has_armed_values() || pager_.homes() > 0) return;
+  pager_.ReleaseResidents();
+  active_ = false;
   if (Engaged() == nullptr) Intercept(nullptr);
 }
 

@@ -117,7 +117,7 @@ def _yield_to_saved_tensor_hooks() -> None:
 
 
 def _read_from_copies() -> None:
-    """`torch.save` and `tolist` read a CPU's memory with no op, while another thread may move it."""
+    """`torch.save` and `tolist` read a CPU's memory with no op, as another thread moves it."""
 
     def steady(data: object) -> object:
         if isinstance(data, torch.Tensor) and type(data) in (torch.Tensor, torch.nn.Parameter):

@@ -80,7 +80,7 @@ void AddEntries(const c10::OperatorName& name, c10::KernelFunction& kernel) {
 
 // None of these may draw random numbers, take a list of tensors, or convolve.
 void AddUnboxedEntry(const c10::OperatorName& name, c10::KernelFunction& kernel) {
-  using namespace at::_ops;
+  using namespace at::_ops;  // NOLINT(google-build-using-namespace): all its names are operators.
   AddEntries<_local_scalar_dense, _softmax, _softmax_backward_data, _to_copy, add_Tensor,
              add__Tensor, addmm, bmm, at::_ops::clone, constant_pad_nd, copy_, div_Scalar,
              div_Tensor, empty_like, empty_memory_format, empty_strided, fill__Scalar, gelu,
