@@ -183,7 +183,8 @@ void Follower::BeginStep(StepOptions options) {
     step.skims = step.options.policy->cursor().rehearsed() &&
                  (policy->pages() || pager_.heap().usage().limit_bytes >= surprise_bytes);
   }
-  step.wires_all = last_step_split_loss_ || (policy != nullptr && policy->pages());
+  step.least_wired_bytes = policy != nullptr && policy->pages() ? 0 : split_logits_bytes_ / 2;
+  split_logits_bytes_ = kNoLimit;
   splits_lists_ = !step.options.phases_only &&
                   (policy == nullptr || policy->pages() || step.watched || pager_.homes() > 0);
   lineage_.set_shares_repeats(!step.watched);
@@ -221,7 +222,6 @@ StepStats Follower::EndStep() {
     policy->cursor().set_rehearsed(result.passes > 0 && result.unmatched_ops == 0 &&
                                    (result.unplanned_evictions == 0 || policy->pages()));
   }
-  last_step_split_loss_ = result.split_loss;
   backend_.EndRange(step_->phase_range);
   UnpinAll();
   step_ = nullptr;

@@ -203,7 +203,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::shared_ptr<Step> step_;
   std::optional<Settings> lasting_settings_;  // As the last backward pass had them.
   int64_t last_step_clock_ = 0;
-  bool last_step_split_loss_ = false;
+  int64_t split_logits_bytes_ = kNoLimit;  // The least, since the last step began.
   bool missed_hooks_ = false;  // Under this limit, room has been short in a step that spared them.
   int64_t recipes_ = 0;
   std::atomic<bool> measures_op_ = false;

@@ -206,8 +206,11 @@ void Follower::Consult(const Call& call, PendingOp& op) {
 
   bool named = true;
   bool rerun = true;
+  int64_t need_bytes = 0;
   if (Policy* policy = step.options.policy.get()) {
     op.planned = policy->BeforeOp(op.operands.signature);
+    if (op.planned)
+      need_bytes = std::max<int64_t>(policy->plan().ops[op.planned.index].need_bytes, 0);
     if (!op.planned && step.phase != Phase::kOptimizer) ++step.stats.unmatched_ops;
     if (step.skims && !step.watched && (op.planned || step.phase == Phase::kOptimizer)) {
       named = op.planned && policy->cursor().RoleOf(op.planned).named;
@@ -215,7 +218,7 @@ void Follower::Consult(const Call& call, PendingOp& op) {
     }
   }
   op.tracked = named || rerun;
-  op.unwired = !op.tracked && !call.op.collective && !step.wires_all;
+  op.unwired = !op.tracked && !call.op.collective && need_bytes < step.least_wired_bytes;
   step.has_unwired |= op.unwired;
   step.stats.skimmed_ops += op.tracked ? 0 : 1;
   const bool graded = c10::GradMode::is_enabled() || call.op.region == Region::kForward;

@@ -27,7 +27,9 @@ bool Follower::Skim(const UnboxedCall& call, absl::FunctionRef<void()> kernel) {
 bool Follower::BeginSkim(const UnboxedCall& call, Loans& loans) {
   if (!step_ || pager_.frozen() || !Leads()) return false;
   Step& step = *step_;
-  if (!step.skims || step.watched || step.wires_all || step.op_running) return false;
+  if (!step.skims || step.watched || step.op_running) return false;
+  Policy& policy = *step.options.policy;
+  if (policy.cursor().NextNeedBytes() >= step.least_wired_bytes) return false;
   const bool backward = CurrentBackwardPass() >= 0;
   if (backward ? step.phase != Phase::kBackward : !IsForward(step.phase) || pass_over_)
     return false;
@@ -49,7 +51,7 @@ bool Follower::BeginSkim(const UnboxedCall& call, Loans& loans) {
     if (!buffer || buffer->place != Place::kDevice || call.op.writes) return false;
     loans.push_back(std::move(buffer));
   }
-  if (!touches_device || !step.options.policy->Skim(signature)) return false;
+  if (!touches_device || !policy.Skim(signature)) return false;
 
   ++step.stats.ops;
   ++step.stats.skimmed_ops;

@@ -1,5 +1,6 @@
 // Follower: ops that are too large to run whole.
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -66,6 +67,7 @@ class Follower::Losses final : public LossKeeper {
     if (options.phases_only || kWholeLossTensors * bytes <= options.most_loss_bytes) return false;
     if (options.keeps_to_plan && options.policy->cursor().NextNeedBytes() >= bytes / 2)
       return false;
+    follower->split_logits_bytes_ = std::min(follower->split_logits_bytes_, bytes);
     return step->stats.split_loss = true;
   }
 

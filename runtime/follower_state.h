@@ -21,7 +21,8 @@ struct Follower::Step {
   // Ops that the plan has no use for get no recipes, and what they make gets no buffers. If room is
   // short after all, that can still be swapped.
   bool skims = false;
-  bool wires_all = false;    // They do get buffers, which paging and snapshots need.
+  // It does get them from ops that take this much: paging needs all, and a loss by rows its logits.
+  int64_t least_wired_bytes = kNoLimit;
   bool has_unwired = false;  // The program may have taken such a tensor's address unseen.
   bool op_running = false;
   int64_t idle_saves = 0;  // That the plan has no use for. Most are left to autograd.
