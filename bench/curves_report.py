@@ -71,7 +71,9 @@ def draw(models: dict[str, dict[str, Row]], device: str, path: Path) -> None:
     for panel, (name, rows) in zip(panels, models.items(), strict=True):
         for family, style in styles.items():
             points = sorted((r["peak"], r["time"]) for k, r in rows.items() if k.startswith(family))
-            if points and family == "checkpoint":
+            if not points:
+                continue
+            if family == "checkpoint":
                 points.append((1, 1))
             peaks, times = [peak for peak, _ in points], [min(t, SLOWEST_DRAWN) for _, t in points]
             panel.plot(peaks, times, markersize=4, **style)

@@ -72,6 +72,7 @@ def test_a_loss_of_16_bit_logits(loss):
     scenario = classify(loss, dtype=torch.bfloat16)
     compare(scenario, 2 * LOGITS_BYTES)
     assert scenario.last.split_loss
+    assert scenario.last.skimmed_ops > 0 and scenario.last.spilled_bytes == 0
 
 
 def read_later(logits, target):

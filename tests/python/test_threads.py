@@ -16,14 +16,21 @@ from harness import fingerprint
 from nets import loss_of
 
 
+def others_bytes(*tensors):
+    """What a GPU has besides those, such as each thread's workspaces."""
+    torch.ones((), device=DEVICE)  # A budget is for the GPU only once that is in use.
+    return torch.cuda.memory_allocated() - sum(each.nbytes for each in tensors) if ON_GPU else 0
+
+
 def test_threads_that_allocate_at_once_do_not_take_the_same_room():
     def allocate(_):
         torch.empty(120 * 2**20, dtype=torch.uint8, device=DEVICE)
 
-    budget = lowtide.Budget("200MiB")
+    others = others_bytes()
+    budget = lowtide.Budget(others + 200 * 2**20)
     with budget, ThreadPoolExecutor(4) as threads:
         list(threads.map(allocate, range(20_000)))
-    assert 120 * 2**20 <= budget.peak_bytes <= 200 * 2**20
+    assert 120 * 2**20 <= budget.peak_bytes - others <= 200 * 2**20
 
 
 def squared(weight):
@@ -66,15 +73,19 @@ def test_a_thread_older_than_the_limit_reads_weights_that_are_being_paged(read):
     weights = [*model.requires_grad_(False).parameters()]
     expected = [fingerprint(read(weight)) for weight in weights]
     x = torch.ones(1, 1024, device=DEVICE, requires_grad=True)
-    limited, done = threading.Event(), threading.Event()
+    ready, limited, done = threading.Event(), threading.Event(), threading.Event()
 
     def watch():
+        read(weights[0])
+        ready.set()
         limited.wait()
         while not done.is_set():
             assert [fingerprint(read(weight)) for weight in weights] == expected
 
     watched = on_a_bare_thread(watch)
-    tide = lowtide.limit(model, "14MiB")
+    loss_of(model(x)).backward()
+    assert ready.wait(60)
+    tide = lowtide.limit(model, others_bytes(*weights) + 14 * 2**20)
     try:
         limited.set()
         for _ in range(60):
@@ -101,7 +112,7 @@ def address_holds(x: torch.Tensor) -> bool:
 @pytest.mark.filterwarnings("ignore::lowtide.BudgetWarning")
 def test_a_tensor_that_the_limit_has_yet_to_meet_stays_put_under_another_threads_op():
     shared = torch.ones(2**20, device=DEVICE)
-    with lowtide.Budget(10 * 2**20 + (torch.cuda.memory_allocated() - 2**22 if ON_GPU else 0)):
+    with lowtide.Budget(others_bytes(shared) + 10 * 2**20):
         held = on_a_bare_thread(lambda: address_holds(shared))
         assert inside.wait(60)
         try:
