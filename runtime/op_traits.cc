@@ -60,8 +60,8 @@ bool IsRepeatable(const c10::OperatorHandle& op, std::string_view name) {
   if (name.ends_with('_')) name.remove_suffix(1);
   // clang-format off
   return IsOneOf(name, {
-      "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_addmm_activation", "_fused_rms_norm",
-      "_log_softmax", "_prelu_kernel", "_safe_softmax", "_softmax", "_to_copy",
+      "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_addmm_activation", "_convolution",
+      "_fused_rms_norm", "_log_softmax", "_prelu_kernel", "_safe_softmax", "_softmax", "_to_copy",
       "_weight_norm_interface", "addmm", "addmv", "arange", "avg_pool2d", "avg_pool3d", "baddbmm",
       "batch_norm_elemt", "bernoulli", "bmm", "cat", "clone", "col2im", "constant_pad_nd", "convolution", "copy",
       "cudnn_batch_norm", "dot", "embedding", "exponential", "eye", "fill", "flip", "floor_divide",

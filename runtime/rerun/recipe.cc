@@ -25,11 +25,14 @@ bool IsConstant(const c10::IValue& value) {
 
 bool RepeatsItsBits(const OpTraits& op, c10::ArrayRef<c10::IValue> arguments, c10::Device device) {
   constexpr int kTransposed = 6;
+  constexpr size_t kBenchmark = 9;  // A traced convolution carries that setting along.
   const at::Context& context = at::globalContext();
   const bool deterministic =
       context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
   if (op.convolves && device.is_cuda()) {
-    if (SearchesConvolutions()) return false;
+    const bool told_to_search = arguments.size() > kBenchmark && arguments[kBenchmark].isBool() &&
+                                arguments[kBenchmark].toBool();
+    if (SearchesConvolutions() || told_to_search) return false;
     const c10::IValue& transposed = arguments[kTransposed];
     if (!transposed.isBool() || transposed.toBool()) {
       return deterministic || context.deterministicCuDNN();

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from device import DEVICE, ON_GPU
-from harness import assert_same, execute, same_as_plain
+from harness import assert_same, assert_within, execute, same_as_plain
 from nets import ROWS, WIDTH, Apply, batch, loss_of, net, net_around, simple, train
 
 
@@ -94,6 +94,23 @@ def test_with_cudnn_benchmark_backward_sees_what_each_convolution_gave():
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         execute(scenario, "1KiB", host_limit=0)
+
+
+@pytest.mark.skipif(ON_GPU, reason="no convolution is rerun there once any has been benchmarked")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_convolution_is_rerun():
+    def scenario(run):
+        x = torch.randn(16, 4, 32, 32)
+        layers = (nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh()) for _ in range(12))
+        model = run.limit(torch.jit.trace(nn.Sequential(*layers), x))
+        with torch.jit.optimized_execution(False):
+            train(run, model, lambda: loss_of(model(x)))
+
+    plain = execute(scenario)
+    budget = plain.peak * 3 // 4
+    limited = execute(scenario, budget, host_limit=0)
+    assert_same(plain, limited)
+    assert_within(budget, limited)
 
 
 @same_as_plain(modes=["half", "tiny_no_host"])
