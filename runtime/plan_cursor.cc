@@ -90,6 +90,7 @@ void PlanCursor::Pass(OpId op, const Signature& signature) {
 
 void PlanCursor::NoteSave(OpId origin) {
   if (next_.index >= std::ssize(roles_)) return;
+  if (origin.index >= std::ssize(roles_)) origin = {};  // It is of an earlier plan.
   auto& saved = roles_[next_.index].saved;
   if (std::ranges::count(saved, origin) == 0) saved.push_back(origin);
 }
