@@ -2,6 +2,8 @@
 
 import _thread
 import io
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -88,7 +90,7 @@ def test_a_thread_older_than_the_limit_reads_weights_that_are_being_paged(read):
     tide = lowtide.limit(model, others_bytes(*weights) + 14 * 2**20)
     try:
         limited.set()
-        for _ in range(60):
+        for _ in range(100):
             loss_of(model(x)).backward()
         assert tide._last_step.fetched_bytes > 0
     finally:
@@ -121,3 +123,14 @@ def test_a_tensor_that_the_limit_has_yet_to_meet_stays_put_under_another_threads
             may_leave.set()
         assert held.result()
     assert all(other.min() == 2**20 + 1 for other in others)
+
+
+def test_with_no_limit_a_thread_runs_what_python_dispatches():
+    program = """
+import concurrent.futures, lowtide, torch
+x = torch.ones(2)
+with concurrent.futures.ThreadPoolExecutor() as threads:
+    chosen = threads.submit(torch.cond, x.sum() > 0, lambda v: v + 1, lambda v: v - 1, (x,))
+assert chosen.result().tolist() == [2, 2]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
