@@ -74,6 +74,10 @@ class Sleepers {
   std::unordered_map<c10::OperatorName, c10::OperatorHandle> ops_;
 };
 
+// A fork takes locks in the reverse order of their handlers. This one is taken under the runtime's,
+// so its handler must be there first.
+[[maybe_unused]] const Sleepers& early_sleepers = Sleepers::Get();
+
 // The dispatcher calls its listeners under its own lock, so kernels are registered later.
 class Registrar final : public c10::OpRegistrationListener {
  public:
