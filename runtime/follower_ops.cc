@@ -196,8 +196,6 @@ void Follower::Consult(const Call& call, PendingOp& op) {
   op.step = step_;
   op.watched = step.watched;
   step.op_running = true;
-  ++step.stats.ops;
-  ++step.pass_ops;
   observer().BeforeOp(call);
   if (call.op.region != Region::kNone && (saves_of_pass_ == 0 || step.phase == Phase::kBackward)) {
     UnpinAll();
@@ -212,15 +210,14 @@ void Follower::Consult(const Call& call, PendingOp& op) {
     if (op.planned)
       need_bytes = std::max<int64_t>(policy->plan().ops[op.planned.index].need_bytes, 0);
     if (!op.planned && step.phase != Phase::kOptimizer) ++step.stats.unmatched_ops;
-    if (step.skims && !step.watched && (op.planned || step.phase == Phase::kOptimizer)) {
+    if (step.skimming() && (op.planned || step.phase == Phase::kOptimizer)) {
       named = op.planned && policy->cursor().RoleOf(op.planned).named;
       rerun = op.planned && policy->cursor().RoleOf(op.planned).rerun;
     }
   }
   op.tracked = named || rerun;
   op.unwired = !op.tracked && !call.op.collective && need_bytes < step.least_wired_bytes;
-  step.has_unwired |= op.unwired;
-  step.stats.skimmed_ops += op.tracked ? 0 : 1;
+  step.CountOp(op.tracked, op.unwired);
   const bool graded = c10::GradMode::is_enabled() || call.op.region == Region::kForward;
   op.recorded = rerun && graded && IsForward(step.phase);
   if (!graded) ungraded_node = LastNodeNumber();

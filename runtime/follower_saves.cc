@@ -99,7 +99,7 @@ std::unique_ptr<RemovableHooks> Follower::OnSave() {
 // was rehearsed, and for no limit under which that has once misled.
 bool Follower::SparesHooks() {
   Step& step = *step_;
-  if (!step.skims || step.watched || missed_hooks_ || saves_of_pass_ == 0) return false;
+  if (!step.skimming() || missed_hooks_ || saves_of_pass_ == 0) return false;
   return step.options.policy->cursor().IgnoresSave() && ++step.idle_saves % kSavesPerHook != 0;
 }
 
@@ -116,7 +116,7 @@ std::unique_ptr<Follower::Save> Follower::Pack(const at::Tensor& tensor) {
     ++saves_of_pass_;
   }
   const bool evictable = !whole && save->pass == pass_ && TrainedLeaf(tensor) == nullptr;
-  const bool skims = step_ && step_->skims && !step_->watched;
+  const bool skims = step_ && step_->skimming();
   save->skimmed = evictable && skims && !lineage_.Lookup(tensor.storage());
   if (evictable && !save->skimmed && ClaimValue(*save, tensor)) {
     Policy* const policy = step_ && !skims ? step_->options.policy.get() : nullptr;

@@ -27,7 +27,7 @@ bool Follower::Skim(const UnboxedCall& call, absl::FunctionRef<void()> kernel) {
 bool Follower::BeginSkim(const UnboxedCall& call, Loans& loans) {
   if (!step_ || pager_.frozen() || !Leads()) return false;
   Step& step = *step_;
-  if (!step.skims || step.watched || step.op_running) return false;
+  if (!step.skimming() || step.op_running) return false;
   Policy& policy = *step.options.policy;
   if (policy.cursor().NextNeedBytes() >= step.least_wired_bytes) return false;
   const bool backward = CurrentBackwardPass() >= 0;
@@ -53,10 +53,7 @@ bool Follower::BeginSkim(const UnboxedCall& call, Loans& loans) {
   }
   if (!touches_device || !policy.Skim(signature)) return false;
 
-  ++step.stats.ops;
-  ++step.stats.skimmed_ops;
-  ++step.pass_ops;
-  step.has_unwired = true;
+  step.CountOp(/*tracked=*/false, /*unwired=*/true);
   if (!c10::GradMode::is_enabled()) ungraded_node = LastNodeNumber();
   if (loans.empty()) return true;
   const Session session(*this);

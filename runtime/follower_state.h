@@ -36,6 +36,14 @@ struct Follower::Step {
   Pager::Traffic traffic_before;
   int64_t recomputed_before = 0;
   int64_t slowest_op_bytes = 0;
+
+  bool skimming() const { return skims && !watched; }
+  void CountOp(bool tracked, bool unwired) {
+    ++stats.ops;
+    ++pass_ops;
+    stats.skimmed_ops += tracked ? 0 : 1;
+    has_unwired |= unwired;
+  }
 };
 
 // One tensor that autograd has saved. It has a claim on a value, or else it keeps the tensor.

@@ -61,16 +61,17 @@ bool IsRepeatable(const c10::OperatorHandle& op, std::string_view name) {
   // clang-format off
   return IsOneOf(name, {
       "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_addmm_activation", "_convolution",
-      "_fused_rms_norm", "_log_softmax", "_prelu_kernel", "_safe_softmax", "_softmax", "_to_copy",
-      "_weight_norm_interface", "addmm", "addmv", "arange", "avg_pool2d", "avg_pool3d", "baddbmm",
-      "batch_norm_elemt", "bernoulli", "bmm", "cat", "clone", "col2im", "constant_pad_nd", "convolution", "copy",
-      "cudnn_batch_norm", "dot", "embedding", "exponential", "eye", "fill", "flip", "floor_divide",
-      "full", "full_like", "gather", "gelu", "glu", "hardswish", "im2col", "index", "index_select",
-      "linspace", "log_sigmoid_forward", "masked_fill", "mkldnn_rnn_layer", "mm", "mse_loss", "mv",
-      "native_dropout", "native_group_norm", "native_layer_norm", "nll_loss_forward", "normal",
-      "ones", "ones_like", "pixel_shuffle", "pixel_unshuffle", "rand", "rand_like", "randint",
-      "randn", "randn_like", "random", "repeat", "roll", "scalar_tensor", "slice_scatter", "sort",
-      "stack", "tril", "triu", "uniform", "where", "zero", "zeros", "zeros_like"}) ||
+      "_fused_rms_norm", "_grouped_mm", "_log_softmax", "_prelu_kernel", "_safe_softmax",
+      "_softmax", "_to_copy", "_weight_norm_interface", "addmm", "addmv", "arange", "avg_pool2d",
+      "avg_pool3d", "baddbmm", "batch_norm_elemt", "bernoulli", "bmm", "cat", "clone", "col2im",
+      "constant_pad_nd", "convolution", "copy", "cudnn_batch_norm", "dot", "embedding",
+      "exponential", "eye", "fill", "flip", "floor_divide", "full", "full_like", "gather", "gelu",
+      "glu", "hardswish", "im2col", "index", "index_select", "linspace", "log_sigmoid_forward",
+      "masked_fill", "mkldnn_rnn_layer", "mm", "mse_loss", "mv", "native_dropout",
+      "native_group_norm", "native_layer_norm", "nll_loss_forward", "normal", "ones", "ones_like",
+      "pixel_shuffle", "pixel_unshuffle", "rand", "rand_like", "randint", "randn", "randn_like",
+      "random", "repeat", "roll", "scalar_tensor", "slice_scatter", "sort", "stack", "tril", "triu",
+      "uniform", "where", "zero", "zeros", "zeros_like"}) ||
     StartsWithOneOf(name, {
       "_fft_", "_native_batch_norm", "_scaled_dot_product_", "_thnn_fused_", "_upsample_",
       "adaptive_max_pool", "empty", "max_pool", "native_batch_norm", "new_", "reflection_pad",

@@ -154,6 +154,12 @@ absl::Status SelfCheck() {
 // A kernel's helper threads are inside that kernel.
 bool InsideKernel() { return Unintercepted::active() || at::in_parallel_region(); }
 
+void Deliver(const Call& call, Interceptor* listener) {
+  if (listener == nullptr) return call.Run();
+  const Unintercepted unseen;
+  listener->OnCall(call);
+}
+
 }  // namespace
 
 void Call::Run() const {
@@ -179,10 +185,7 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      (op.schema().arguments().size() != traits_.access.size() ||
                       op.schema().returns().size() != traits_.returns);
   if (stale) return op.redispatchBoxed(call.keys, stack);
-  Interceptor* const listener = Listener();
-  if (listener == nullptr) return call.Run();
-  const Unintercepted unseen;
-  listener->OnCall(call);
+  Deliver(call, Listener());
 }
 
 absl::Status InstallInterception() {
@@ -221,10 +224,7 @@ bool InsideHandler() {
 }
 
 void Announce(const Call& call) {
-  Interceptor* const interceptor = current_interceptor.load(std::memory_order_acquire);
-  if (interceptor == nullptr || InsideKernel()) return call.Run();
-  const Unintercepted unseen;
-  interceptor->OnCall(call);
+  Deliver(call, InsideKernel() ? nullptr : current_interceptor.load());
 }
 
 }  // namespace lowtide::core

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from device import DEVICE, ON_GPU
+from device import DEVICE, ON_GPU, SCALE
 from harness import assert_same, assert_within, execute, same_as_plain
 from nets import ROWS, WIDTH, Apply, batch, loss_of, net, net_around, simple, train
 
@@ -73,6 +73,31 @@ def test_an_op_that_adds_with_atomics_is_rerun_only_in_deterministic_mode(determ
         assert {graph["values"][each]["recomputable"] for each in sums[:10]} == {deterministic}
 
     execute(scenario, "1TiB")
+
+
+def test_a_grouped_matmul_is_rerun_outside_deterministic_mode():
+    def scenario(run):
+        shape, dtype = (4, 64, 64), torch.bfloat16
+        experts = [torch.randn(shape, device=DEVICE, dtype=dtype) / 8 for _ in range(24)]
+        model = run.limit(nn.ParameterList(experts))
+        rows = 2048 * SCALE
+        ends = torch.tensor([rows // 8, rows // 8, rows // 2, rows], device=DEVICE).int()
+
+        def forward():
+            x = torch.randn(rows, 64, device=DEVICE, dtype=dtype)
+            for weight in model:
+                x = nn.functional.grouped_mm(x, weight, offs=ends)
+            return x.square().mean()
+
+        get, set_to = torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+        with switched(get, set_to, False):
+            train(run, model, forward)
+
+    plain = execute(scenario)
+    budget = plain.peak * 3 // 4
+    limited = execute(scenario, budget, host_limit=0)
+    assert_same(plain, limited)
+    assert_within(budget, limited)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only cuDNN searches")
