@@ -89,13 +89,13 @@ def test_a_grouped_matmul_is_rerun_outside_deterministic_mode():
                 x = nn.functional.grouped_mm(x, weight, offs=ends)
             return x.square().mean()
 
-        get, set_to = torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
-        with switched(get, set_to, False):
-            train(run, model, forward)
+        train(run, model, forward)
 
-    plain = execute(scenario)
-    budget = plain.peak * 3 // 4
-    limited = execute(scenario, budget, host_limit=0)
+    get, set_to = torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+    with switched(get, set_to, False):
+        plain = execute(scenario)
+        budget = plain.peak * 3 // 4
+        limited = execute(scenario, budget, host_limit=0)
     assert_same(plain, limited)
     assert_within(budget, limited)
 
