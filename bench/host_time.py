@@ -12,13 +12,12 @@ import statistics
 from collections.abc import Callable
 
 import lowtide
-from bench.measure import GIB, Result, Results, Workload
+from bench.measure import Result, Results, Workload
 from bench.workloads import find
 
 MODELS = ["bert", "swin", "whisper", "qwen"]
 SETTLING_STEPS = 8
 SHARES = [1.1, 0.9, 0.5]  # Of the plain peak.
-HOST_LIMIT = 64 * GIB
 
 
 def race(work: Workload, tide: lowtide.Limit, rounds: int) -> Result:
@@ -51,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         peak_bytes = work.sample().peak_bytes
         for share in args.shares:
             set_slowness(ctypes.c_double(1))
-            tide = lowtide.limit(work.model, int(share * peak_bytes), host_limit=HOST_LIMIT)
+            tide = lowtide.limit(work.model, int(share * peak_bytes))
             for _ in range(SETTLING_STEPS):
                 work.seconds(work.step)
             set_slowness(ctypes.c_double(0))

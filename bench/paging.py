@@ -38,12 +38,12 @@ EXACT_STEPS = 5
 
 
 class Training:
-    def __init__(self, job: Job, way: str, host_limit: str | None) -> None:
+    def __init__(self, job: Job, way: str) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         cap_bytes = job.cap_gib * GIB
         if way != "plain":
             torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info()[1])
-        self.tide = lowtide.limit(cap_bytes, host_limit=host_limit) if way == "lowtide" else None
+        self.tide = lowtide.limit(cap_bytes) if way == "lowtide" else None
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.model = job.build()
@@ -86,7 +86,7 @@ class Training:
 
 def measure(name: str, way: str, args: argparse.Namespace) -> Result:
     start = time.perf_counter()
-    training = Training(JOBS[name], way, args.host_limit)
+    training = Training(JOBS[name], way)
     torch.cuda.synchronize()
     row: Result = {"load_seconds": time.perf_counter() - start}
     times = [training.step() for _ in range(SETTLING_STEPS[way] + TIMED_STEPS)]
@@ -114,19 +114,15 @@ def measure(name: str, way: str, args: argparse.Namespace) -> Result:
     }
 
 
-def checksums(name: str, way: str, args: argparse.Namespace) -> list[int]:
+def checksums(name: str, way: str) -> list[int]:
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
-    training = Training(JOBS[name], way, args.host_limit)
+    training = Training(JOBS[name], way)
     for _ in range(EXACT_STEPS):
         training.step()
     if not 0 < training.optimizer.state[training.weights[1]]["exp_avg"].abs().sum() < math.inf:
         raise RuntimeError("The run has learnt nothing, so its bits would prove nothing.")
     return training.checksums()
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host-limit", help="for the mock GPU, whose host memory is never touched")
 
 
 def run(args: argparse.Namespace) -> bool:
@@ -148,7 +144,7 @@ def run(args: argparse.Namespace) -> bool:
         return result.result()
 
     def compare(name: str) -> Result:
-        sums = [apart(checksums, name, way, args) for way in ("plain", "lowtide")]
+        sums = [apart(checksums, name, way) for way in ("plain", "lowtide")]
         return {"tensors": len(sums[0]), "differing": sum(map(operator.ne, *sums))}
 
     results = Results(args, apart(torch.cuda.get_device_name))
@@ -160,7 +156,7 @@ def run(args: argparse.Namespace) -> bool:
             try:
                 row = compare(name) if way == "exact" else apart(measure, name, way, args)
             except RuntimeError as error:
-                row = {"failed": str(error)[:400]}
+                row = {"failed": str(error)}
             if "seconds" in row:
                 plain_seconds = row["seconds"] if way == "plain" else plain_seconds
                 added = row["first_steps_seconds"] - FIRST_STEPS * plain_seconds

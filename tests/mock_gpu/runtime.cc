@@ -1,8 +1,6 @@
 // The device itself, behind the entry points of libcudart.
 
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -199,14 +197,6 @@ MOCK cudaHostAlloc(void** address, size_t bytes) { return *address = Reserve(byt
 MOCK cudaPointerGetAttributes(cudaPointerAttributes* attributes) { return *attributes = {}, 0; }
 MOCK cudaHostGetDevicePointer(void** on_device, void* address) { return *on_device = address, 0; }
 MOCK_SUCCESS(cudaFreeHost)
-MOCK_SUCCESS(cudaHostRegister)
-MOCK_SUCCESS(cudaHostUnregister)
-
-// Pinned memory is never used either, so it need not be there.
-MOCK madvise(void* address, size_t bytes, int advice) noexcept {
-  if (advice == MADV_POPULATE_WRITE) return 0;
-  return static_cast<int>(syscall(SYS_madvise, address, bytes, advice));
-}
 
 // Streams and events.
 
