@@ -72,9 +72,10 @@ int64_t Routine::LimitBytes() const {
   if (aim_bytes == 0) return kNoLimit;
   if (!plan_ || plan_ == options_.plan || plan_->peak_bytes <= aim_bytes) return aim_bytes;
   if (plan_->peak_bytes <= BudgetBytes()) return plan_->peak_bytes;  // The ceiling is a guess.
-  // What does not fit is served from the host. If that has no room either, evictions on demand must
-  // not fight the plan that comes closest.
-  if (plan_->peak_bytes - aim_bytes <= follower_.host().limit_bytes) return aim_bytes;
+  // What does not fit is served from the host. If that has no room either, and the last step bore
+  // that out, evictions on demand must not fight the plan that comes closest.
+  const bool held = trained_ && trained_->peak_bytes <= aim_bytes;
+  if (held || plan_->peak_bytes - aim_bytes <= follower_.host().limit_bytes) return aim_bytes;
   return plan_->peak_bytes + (device().is_cpu() ? 0 : kGpuJitterBytes);
 }
 
@@ -108,12 +109,13 @@ void Routine::BeginStep(int64_t size) {
     timer_ = std::make_unique<PhaseTimer>(device());
   }
   ceiling_.BeginStep();
+  const int64_t aim_bytes = AimBytes();
   follower_.BeginStep(
       {.policy = policy_,
        .prefer = options_.strategy == Strategy::kSwap ? Method::kSwap : Method::kRecompute,
        .may_recompute = options_.strategy != Strategy::kSwap,
-       .evicts_all_saved = AimBytes() == 0,
-       .most_loss_bytes = limit_bytes_ / kLossShare,
+       .evicts_all_saved = aim_bytes == 0,
+       .most_loss_bytes = (aim_bytes > 0 ? aim_bytes : kNoLimit) / kLossShare,
        .keeps_to_plan = plan_ && plan_ == options_.plan,
        .observer = observer()});
   in_step_ = true;
@@ -125,7 +127,7 @@ void Routine::BeginStep(int64_t size) {
     in_step_ = false;
   };
   if (subject_.before_step) subject_.before_step(measuring());
-  if (subject_.partitioner) subject_.partitioner->BeginStep(AimBytes(), start_bytes_, measuring());
+  if (subject_.partitioner) subject_.partitioner->BeginStep(aim_bytes, start_bytes_, measuring());
   if (steps_ == 0 || recorder_) Declare(subject_);
   std::move(give_up).Cancel();
   ++steps_;

@@ -392,10 +392,10 @@ c10::DataPtr Follower::Spill(int64_t bytes) {
   if (!lock) return home;
   const Interruption interruption(observer());
   const Session session(*this);
-  // The host may be full of empty slabs that are too small, or of what can be recomputed.
+  // The host may be full of gaps that are too small, or of what can be recomputed.
   const auto spills = [&] {
-    if (!pager_.heap().usage().failure.ok()) pager_.TrimHeap(/*at_once=*/true);
     home = pager_.Spill(bytes);
+    if (!home && pager_.CompactHost()) home = pager_.Spill(bytes);
     return static_cast<bool>(home);
   };
   if (!spills() && step_ && step_->options.may_recompute) {

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,11 +22,19 @@ namespace lowtide::core {
 // Memory off the device that its kernels can address: pinned for a GPU, a mapped file for a CPU.
 class Slab {
  public:
+  struct Range {
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
   virtual ~Slab() = default;
   virtual char* data() const = 0;
   // Keeps what a process writes from now on out of the sight of its forks. Returns true if such
   // writes then take the memory that the slab is there to save.
   virtual bool Unshare() { return false; }
+  // Gives those whole pages back to the host for good, if it can. The rest keeps its addresses and
+  // its bytes, but the device must not use it meanwhile.
+  virtual bool Release(std::span<const Range> /*gaps*/) { return false; }
 };
 
 // Who is asked in place of PyTorch's allocator for the device.

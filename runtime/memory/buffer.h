@@ -11,6 +11,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "absl/container/inlined_vector.h"
 #include "runtime/memory/link.h"
@@ -60,7 +61,8 @@ struct Buffer : std::enable_shared_from_this<Buffer> {
   absl::InlinedVector<c10::Stream, 1> streams;  // That have used it.
   bool moved = false;                           // The block is not the one that the program got.
 
-  int borrowers = 0;  // Ops that are running on it. They see its block, if it has one.
+  int borrowers = 0;         // Ops that are running on it. They see its block, if it has one.
+  std::thread::id borrower;  // The thread of them all, if that is one.
   Lease lease = Lease::kNone;
 
   enum class Wire : uint8_t { kOff, kSilent, kAlarmed };

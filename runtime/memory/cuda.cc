@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -110,7 +111,7 @@ class PinnedSlab final : public Slab {
   }
 
   ~PinnedSlab() override {
-    if (pinned_) cudaHostUnregister(data_);
+    Unpin();
     if (data_ != MAP_FAILED) munmap(data_, bytes_);
   }
 
@@ -118,15 +119,35 @@ class PinnedSlab final : public Slab {
     if (data_ == MAP_FAILED) return cudaErrorMemoryAllocation;
     Populate();
     cudaError_t error = cudaHostRegister(data_, bytes_, cudaHostRegisterMapped);
-    pinned_ = error == cudaSuccess;
+    if (error != cudaSuccess) return error;
+    pinned_[0] = bytes_;
     void* on_device = nullptr;
-    if (pinned_) error = cudaHostGetDevicePointer(&on_device, data_, 0);
+    error = cudaHostGetDevicePointer(&on_device, data_, 0);
     return error == cudaSuccess && on_device != data_ ? cudaErrorNotSupported : error;
   }
 
   char* data() const override { return static_cast<char*>(data_); }
 
+  // CUDA unpins only whole ranges.
+  bool Release(std::span<const Range> gaps) override {
+    Unpin();
+    for (const Range gap : gaps) {
+      auto& [begin, end] = *std::prev(pinned_.upper_bound(gap.begin));
+      pinned_[gap.end] = std::exchange(end, gap.begin);
+      madvise(data() + gap.begin, gap.end - gap.begin, MADV_DONTNEED);
+    }
+    std::erase_if(pinned_, [](const auto& range) { return range.first == range.second; });
+    for (const auto& [begin, end] : pinned_) {
+      C10_CUDA_CHECK(cudaHostRegister(data() + begin, end - begin, cudaHostRegisterMapped));
+    }
+    return true;
+  }
+
  private:
+  void Unpin() const {
+    for (const auto& [begin, end] : pinned_) cudaHostUnregister(data() + begin);
+  }
+
   // Most of the time of pinning goes to the kernel's zeroing of pages, which threads can share.
   void Populate() const {
     constexpr int64_t kHugePageBytes = 2 * kMiB;
@@ -143,7 +164,7 @@ class PinnedSlab final : public Slab {
 
   int64_t bytes_;
   void* data_;
-  bool pinned_ = false;
+  std::map<int64_t, int64_t> pinned_;  // From where each range begins to where it ends.
 };
 
 class CudaLink final : public Link {

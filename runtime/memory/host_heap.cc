@@ -17,6 +17,7 @@ constexpr int64_t kLeastSlabBytes = 256 * kKiB;
 // Left to the rest of the program, and to the kernel.
 constexpr int64_t kSpareDivisor = 16;
 constexpr int64_t kLeastSpareBytes = 512 * kMiB;
+constexpr int64_t kHugePageBytes = 2 * kMiB;
 
 int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -30,6 +31,29 @@ void HostHeap::Arena::Add(int64_t offset, int64_t length) {
 void HostHeap::Arena::Remove(int64_t offset, int64_t length) {
   free.erase(offset);
   by_length.erase({length, offset});
+}
+
+int64_t HostHeap::Arena::ReleaseGaps() {
+  const auto start = reinterpret_cast<int64_t>(slab->data());
+  std::vector<Slab::Range> gaps;
+  int64_t gap_bytes = 0;
+  for (const auto& [offset, length] : free) {
+    const int64_t begin = RoundUp(start + offset, kHugePageBytes) - start;
+    const int64_t end = (start + offset + length) / kHugePageBytes * kHugePageBytes - start;
+    if (begin >= end) continue;
+    gaps.push_back({begin, end});
+    gap_bytes += end - begin;
+  }
+  // Less is not worth pinning the rest again.
+  if (gap_bytes <= reserved_bytes / kSpareDivisor || !slab->Release(gaps)) return 0;
+  for (const auto [begin, end] : gaps) {
+    const auto [offset, length] = *std::prev(free.upper_bound(begin));
+    Remove(offset, length);
+    if (offset < begin) Add(offset, begin - offset);
+    if (end < offset + length) Add(end, offset + length - end);
+  }
+  reserved_bytes -= gap_bytes;
+  return gap_bytes;
 }
 
 void HostHeap::Configure(std::optional<int64_t> limit_bytes, const std::string& dir) {
@@ -72,18 +96,19 @@ void* HostHeap::Take(int64_t bytes) {
 }
 
 absl::Status HostHeap::Grow(int64_t bytes) {
-  const int64_t wanted_bytes = std::max(usage_.reserved_bytes / kGrowthDivisor, kLeastSlabBytes);
-  // A model has many tensors of each size.
-  const int64_t slab_bytes = std::max(wanted_bytes / bytes, int64_t{1}) * bytes;
   // Others may have taken memory since the limit was set.
-  if (const int64_t available_bytes = AvailableHostBytes();
-      available_bytes - slab_bytes < kLeastSpareBytes) {
+  const int64_t available_bytes = AvailableHostBytes();
+  const int64_t room_bytes = available_bytes - kLeastSpareBytes;
+  if (bytes > room_bytes) {
     return absl::ResourceExhaustedError(
         absl::StrCat("The host has only ", FormatBytes(available_bytes), " of memory left."));
   }
+  const int64_t wanted_bytes = std::max(usage_.reserved_bytes / kGrowthDivisor, kLeastSlabBytes);
+  // A model has many tensors of each size.
+  const int64_t slab_bytes = std::clamp(wanted_bytes, bytes, room_bytes) / bytes * bytes;
   Arena arena;
   LOWTIDE_ASSIGN_OR_RETURN(arena.slab, backend_.MapSlab(slab_bytes, dir_));
-  arena.bytes = slab_bytes;
+  arena.bytes = arena.reserved_bytes = slab_bytes;
   arena.Add(0, slab_bytes);
   arenas_.push_back(std::move(arena));
   usage_.reserved_bytes += slab_bytes;
@@ -130,15 +155,30 @@ std::vector<std::unique_ptr<Slab>> HostHeap::TakeIdleSlabs(bool at_once) {
   for (Arena& arena : arenas_) {
     if (arena.used_bytes > 0) continue;
     if (!std::exchange(arena.idle, true) && !arena.closed && !at_once) continue;
-    usage_.reserved_bytes -= arena.bytes;
+    usage_.reserved_bytes -= arena.reserved_bytes;
     slabs.push_back(std::move(arena.slab));
   }
   std::erase_if(arenas_, [](const Arena& arena) { return !arena.slab; });
-  if (at_once && !slabs.empty()) {  // What was refused may be had now.
-    usage_.limit_bytes = configured_bytes_;
-    usage_.failure = absl::OkStatus();
-  }
+  if (at_once && !slabs.empty()) ForgetRefusal();
   return slabs;
+}
+
+void HostHeap::ReleaseGaps(std::span<const Home> quiet) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<int64_t> quiet_bytes(arenas_.size());
+  for (const auto [address, bytes] : quiet) {
+    quiet_bytes[ArenaOf(address) - arenas_.data()] += RoundUp(bytes, kHomeAlignment);
+  }
+  for (size_t index = 0; Arena& arena : arenas_) {
+    const int64_t bytes = quiet_bytes[index++] == arena.used_bytes ? arena.ReleaseGaps() : 0;
+    usage_.reserved_bytes -= bytes;
+    if (bytes > 0) ForgetRefusal();
+  }
+}
+
+void HostHeap::ForgetRefusal() {
+  usage_.limit_bytes = configured_bytes_;
+  usage_.failure = absl::OkStatus();
 }
 
 void HostHeap::BeforeFork() {

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -38,6 +39,14 @@ class HostHeap {
   // The device must be done with them.
   std::vector<std::unique_ptr<Slab>> TakeIdleSlabs(bool at_once);
 
+  // Gives back what lies between homes, in each slab whose homes are all `quiet`: the device is
+  // done with those and with the gaps, and nobody uses them during the call.
+  struct Home {
+    const void* address;
+    int64_t bytes;
+  };
+  void ReleaseGaps(std::span<const Home> quiet);
+
   // Around a fork. What is in the heap stays, but neither process sees the other's changes.
   void BeforeFork();
   void AfterFork() { mutex_.unlock(); }
@@ -50,6 +59,7 @@ class HostHeap {
     absl::Status failure;  // Why the last home was refused, if one was.
   };
   Usage usage() const;
+  bool refused() const { return !usage().failure.ok(); }
   // The most that was in use since the last call.
   int64_t TakeHighWater();
 
@@ -58,9 +68,11 @@ class HostHeap {
   struct Arena {
     void Add(int64_t offset, int64_t length);
     void Remove(int64_t offset, int64_t length);
+    int64_t ReleaseGaps();  // Returns their bytes.
 
     std::unique_ptr<Slab> slab;
     int64_t bytes = 0;
+    int64_t reserved_bytes = 0;  // Less the gaps that it has released.
     int64_t used_bytes = 0;
     bool idle = false;
     bool closed = false;                              // To new homes.
@@ -69,6 +81,7 @@ class HostHeap {
   };
 
   absl::Status Grow(int64_t bytes);
+  void ForgetRefusal();
   const Arena* ArenaOf(const void* address) const;
 
   Backend& backend_;

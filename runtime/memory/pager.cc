@@ -278,7 +278,9 @@ bool Pager::Offload(Buffer& buffer) {
   const c10::Storage storage = Hold(buffer);
   if (!storage || !Movable(buffer)) return false;
   if (buffer.home != nullptr) return true;
-  void* const home = heap_.Take(buffer.bytes);
+  const bool refused_before = heap_.refused();
+  void* home = heap_.Take(buffer.bytes);
+  if (home == nullptr && !refused_before && CompactHost()) home = heap_.Take(buffer.bytes);
   if (home == nullptr) return false;
   const ScopedRange range(backend_, "lowtide swap out");
   link_->Follow(Way::kOut, buffer.streams);
@@ -332,7 +334,9 @@ bool Pager::Recall(Buffer& buffer) {
 
 void Pager::Borrow(Buffer& buffer) {
   Poll(buffer);
-  ++buffer.borrowers;
+  const std::thread::id thread = std::this_thread::get_id();
+  const bool alone = buffer.borrowers++ == 0 || buffer.borrower == thread;
+  buffer.borrower = alone ? thread : std::thread::id();
   Touch(buffer);
   if (Hold(buffer)) Show(buffer);
 }

@@ -91,6 +91,8 @@ class Pager final : private Alarm {
   bool Recall(Buffer& buffer);
   // Opens a gap of that size on the device, by moving buffers that `may_move` to other blocks.
   bool Compact(int64_t bytes, absl::FunctionRef<bool(Buffer&)> may_move);
+  // If the host has refused a slab, gives it back what lies between homes. True if that was any.
+  bool CompactHost();
 
   // --- Ops ---
 

@@ -1,4 +1,5 @@
-// Pager: moves within the device, which join its gaps. compaction.h chooses what to move.
+// Pager: makes use of gaps. On the device it moves blocks, which compaction.h chooses, and on the
+// host it gives the gaps back.
 
 #include <algorithm>
 #include <vector>
@@ -59,6 +60,22 @@ bool Pager::Relocate(Buffer& buffer, c10::DataPtr block) {
   buffer.moved = true;
   Show(buffer);
   return true;
+}
+
+bool Pager::CompactHost() {
+  if (frozen() || !heap_.refused()) return false;
+  PollAll();
+  TrimHeap(/*at_once=*/true);
+  std::vector<HostHeap::Home> quiet;
+  for (const BufferPtr& buffer : All()) {
+    const bool elsewhere = buffer->borrowers > 0 && buffer->borrower != std::this_thread::get_id();
+    if (buffer->home != nullptr && buffer->storage && buffer->lease == Lease::kNone && !elsewhere) {
+      quiet.push_back({buffer->home, buffer->bytes});
+    }
+  }
+  link_->Finish();
+  heap_.ReleaseGaps(quiet);
+  return !heap_.refused();
 }
 
 }  // namespace lowtide::core

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import lowtide
 from device import DEVICE, ON_GPU
 from harness import assert_same, assert_within, execute, same_as_plain
-from nets import adamw, batch, loss_of, net, net_around, simple, train
+from nets import WIDTH, adamw, batch, loss_of, net, net_around, simple, train
 
 
 def raise_error(*_):
@@ -178,6 +179,27 @@ def disk_full_at(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, previous)
+
+
+def test_a_budget_that_no_plan_meets_is_kept_if_evicting_on_demand_keeps_it():
+    def scenario(run):
+        run.limit(None)
+        weights = nn.ParameterList(torch.ones(WIDTH, device=DEVICE) for _ in range(64))
+
+        def forward():
+            mask = batch() > 0  # No plan can hold what is made before forward and dropped in it.
+            total = sum((weight * torch.where(mask, 1.0, -1.0)).mean() for weight in weights)
+            del mask
+            return loss_of(total)
+
+        train(run, weights, forward)
+        scenario.plan = run.tide and run.tide.plan
+
+    plain = execute(scenario)
+    limited = execute(scenario, plain.half, host_limit=0)
+    assert scenario.plan.peak_bytes > scenario.plan.budget_bytes
+    assert_same(plain, limited)
+    assert_within(plain.half, limited)
 
 
 @pytest.mark.parametrize("good_steps", [0, 3])

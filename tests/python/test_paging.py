@@ -227,6 +227,11 @@ def test_a_host_that_is_too_small_is_named_with_the_numbers():
     assert run["goes_on"]
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the mock's host can be made small")
+def test_what_fits_the_host_gets_the_gaps_between_what_is_there():
+    assert run_on_some_gpu("host_with_gaps.py")["made_mib"] == [1024, 1280, 1536]
+
+
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
     import transformers

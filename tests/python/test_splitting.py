@@ -60,6 +60,15 @@ def test_a_loss_needs_no_more_room_than_its_logits(reduction):
     assert not limited.said(lowtide.BudgetWarning)
 
 
+def test_a_loss_adds_little_to_a_budget_that_cannot_be_met():
+    def scenario(run):
+        ballast = torch.ones(8 * ROWS, CLASSES, device=DEVICE)
+        classify(F.cross_entropy)(run)
+        del ballast
+
+    assert_within(int(9.4 * LOGITS_BYTES), execute(scenario, LOGITS_BYTES, host_limit=0))
+
+
 def autocast_loss(logits, target):
     with torch.autocast(DEVICE, torch.bfloat16):
         return F.cross_entropy(logits, target)
