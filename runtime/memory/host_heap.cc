@@ -103,7 +103,9 @@ absl::Status HostHeap::Grow(int64_t bytes) {
     return absl::ResourceExhaustedError(
         absl::StrCat("The host has only ", FormatBytes(available_bytes), " of memory left."));
   }
-  const int64_t wanted_bytes = std::max(usage_.reserved_bytes / kGrowthDivisor, kLeastSlabBytes);
+  const int64_t ahead_bytes =
+      std::min(usage_.reserved_bytes / kGrowthDivisor, configured_bytes_ - usage_.reserved_bytes);
+  const int64_t wanted_bytes = std::max(ahead_bytes, kLeastSlabBytes);
   // A model has many tensors of each size.
   const int64_t slab_bytes = std::clamp(wanted_bytes, bytes, room_bytes) / bytes * bytes;
   Arena arena;

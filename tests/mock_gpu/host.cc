@@ -67,14 +67,14 @@ MOCK madvise(void* address, size_t bytes, int advice) noexcept {
 }
 
 // C++'s streams open their files with this.
-extern "C" FILE* fopen64(const char* path, const char* mode) {
+extern "C" FILE* fopen64(const char* filename, const char* modes) {
   static auto* const real = reinterpret_cast<decltype(&fopen64)>(dlsym(RTLD_NEXT, "fopen64"));
-  const std::string_view name = path;
+  const std::string_view name = filename;
   if (name == "/proc/self/cgroup" || name == "/sys/fs/cgroup/memory.max" ||
       name == "/sys/fs/cgroup/memory/memory.limit_in_bytes") {
     return FileOf("");
   }
-  if (name != "/proc/meminfo") return real(path, mode);
+  if (name != "/proc/meminfo") return real(filename, modes);
   return FileOf("MemAvailable: " + std::to_string(Host::Get().AvailableBytes() >> 10) + " kB\n");
 }
 

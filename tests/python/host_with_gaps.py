@@ -1,4 +1,4 @@
-"""Makes ever larger tensors on a small host, each after smaller ones have moved in behind the last."""
+"""Makes ever larger tensors on a small host, as smaller ones move into the room of the last."""
 
 import ctypes
 import json

@@ -80,6 +80,17 @@ TEST(SwapDirTest, OneThatIsInMemoryIsPassedOver) {
   setenv("TMPDIR", before.c_str(), /*overwrite=*/1);
 }
 
+TEST(HostHeapTest, DoesNotGrowAheadPastItsLimit) {
+  constexpr int64_t kHomeBytes = 256 * kKiB;
+  constexpr int64_t kLimitBytes = 101 * kHomeBytes;
+  HostHeap heap(Backend::For(c10::Device(c10::kCPU)));
+  heap.Configure(kLimitBytes, "");
+  while (heap.Take(kHomeBytes) != nullptr) {
+  }
+  EXPECT_EQ(heap.usage().used_bytes, kLimitBytes);
+  EXPECT_EQ(heap.usage().reserved_bytes, kLimitBytes);
+}
+
 TEST(HostHeapTest, HomesAreAlignedAndApartAndAllComesBack) {
   HostHeap heap(Backend::For(c10::Device(c10::kCPU)));
   heap.Configure(64 * kMiB, "");
