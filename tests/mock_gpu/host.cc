@@ -66,7 +66,7 @@ MOCK madvise(void* address, size_t bytes, int advice) noexcept {
   return static_cast<int>(syscall(SYS_madvise, address, bytes, advice));
 }
 
-// C++'s streams open their files with this.
+// C++'s streams open their files with this, or from GCC 14 on with `fopen`.
 extern "C" FILE* fopen64(const char* filename, const char* modes) {
   static auto* const real = reinterpret_cast<decltype(&fopen64)>(dlsym(RTLD_NEXT, "fopen64"));
   const std::string_view name = filename;
@@ -77,5 +77,7 @@ extern "C" FILE* fopen64(const char* filename, const char* modes) {
   if (name != "/proc/meminfo") return real(filename, modes);
   return FileOf("MemAvailable: " + std::to_string(Host::Get().AvailableBytes() >> 10) + " kB\n");
 }
+
+extern "C" FILE* fopen(const char* filename, const char* modes) { return fopen64(filename, modes); }
 
 }  // namespace mock_gpu
