@@ -43,4 +43,8 @@ if(LOWTIDE_CUDART_DIR)
     $<TARGET_PROPERTY:lowtide::cuda,INTERFACE_INCLUDE_DIRECTORIES>)
   target_compile_options(mock_gpu PRIVATE
     $<TARGET_PROPERTY:lowtide_common,INTERFACE_COMPILE_OPTIONS>)
+  add_test(NAME pinned COMMAND ${PROJECT_SOURCE_DIR}/scripts/mock-gpu $<TARGET_FILE:runtime_test>
+           --gtest_filter=Pinned*)
+  set_tests_properties(pinned PROPERTIES ENVIRONMENT LOWTIDE_BUILD=${PROJECT_BINARY_DIR}
+                       FAIL_REGULAR_EXPRESSION SKIPPED)
 endif()

@@ -2,8 +2,10 @@
 
 #include "runtime/memory/host.h"
 
+#include <ATen/Context.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -115,6 +117,47 @@ TEST(HostHeapTest, HomesAreAlignedAndApartAndAllComesBack) {
   EXPECT_TRUE(heap.TakeIdleSlabs(/*at_once=*/false).empty());
   EXPECT_FALSE(heap.TakeIdleSlabs(/*at_once=*/false).empty());
   EXPECT_EQ(heap.usage().reserved_bytes, 0);
+}
+
+TEST(PinnedHeapTest, HomesKeepTheirBytesWhenTheGapsBetweenThemGoBack) {
+  if (!at::hasCUDA()) GTEST_SKIP() << "ctest runs this on the mock GPU.";
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  HostHeap heap(Backend::For(c10::Device(c10::kCUDA, 0)));
+  heap.Configure(kGiB, "");
+  constexpr int64_t kSlabBytes = 256 * kMiB;
+  heap.Give(heap.Take(kSlabBytes), kSlabBytes);
+
+  std::mt19937 random(0);
+  std::vector<std::span<char>> homes;
+  const auto mark = [](std::span<char> home) { return static_cast<char>(1 + home.size() % 100); };
+  const auto take = [&] {
+    const size_t bytes = 1 + random() % (6 * kMiB);
+    homes.emplace_back(static_cast<char*>(heap.Take(static_cast<int64_t>(bytes))), bytes);
+    std::ranges::fill(homes.back(), mark(homes.back()));
+  };
+  for (int count = 0; count < 64; ++count) take();
+
+  for (int round = 0; round < 3; ++round) {
+    std::ranges::shuffle(homes, random);
+    for (const size_t kept = homes.size() / 2; homes.size() > kept; homes.pop_back()) {
+      heap.Give(homes.back().data(), std::ssize(homes.back()));
+    }
+    std::vector<HostHeap::Home> quiet(homes.size());
+    std::ranges::transform(homes, quiet.begin(), [](std::span<char> home) {
+      return HostHeap::Home{home.data(), std::ssize(home)};
+    });
+    heap.TakeIdleSlabs(/*at_once=*/true);
+    const int64_t reserved_bytes = heap.usage().reserved_bytes;
+    heap.ReleaseGaps({});
+    EXPECT_EQ(heap.usage().reserved_bytes, reserved_bytes) << "Its homes may be in use.";
+    heap.ReleaseGaps(quiet);
+    EXPECT_LT(heap.usage().reserved_bytes, reserved_bytes);
+    EXPECT_GE(heap.usage().reserved_bytes, heap.usage().used_bytes);
+    take();
+    for (const std::span<char> home : homes) {
+      EXPECT_EQ(std::ranges::count(home, mark(home)), std::ssize(home));
+    }
+  }
 }
 
 }  // namespace
