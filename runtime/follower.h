@@ -204,6 +204,7 @@ class Follower final : private Interceptor, private Front, private Allocator::Ow
   std::optional<Settings> lasting_settings_;  // As the last backward pass had them.
   int64_t last_step_clock_ = 0;
   int64_t split_logits_bytes_ = kNoLimit;  // The least, since the last step began.
+  bool has_skimmed_saves_ = false;         // If not, an eviction on demand need not look for any.
   bool missed_hooks_ = false;  // Under this limit, room has been short in a step that spared them.
   int64_t recipes_ = 0;
   std::atomic<bool> measures_op_ = false;

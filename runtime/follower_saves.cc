@@ -118,6 +118,7 @@ std::unique_ptr<Follower::Save> Follower::Pack(const at::Tensor& tensor) {
   const bool evictable = !whole && save->pass == pass_ && TrainedLeaf(tensor) == nullptr;
   const bool skims = step_ && step_->skimming();
   save->skimmed = evictable && skims && !lineage_.Lookup(tensor.storage());
+  has_skimmed_saves_ |= save->skimmed;
   if (evictable && !save->skimmed && ClaimValue(*save, tensor)) {
     Policy* const policy = step_ && !skims ? step_->options.policy.get() : nullptr;
     if (policy != nullptr) policy->cursor().NoteSave(save->claim.value->origin);
@@ -140,6 +141,7 @@ bool Follower::ClaimValue(Save& save, const at::Tensor& tensor) {
 void Follower::StopSkimming() {
   if (step_) step_->skims = false;
   missed_hooks_ |= step_ && step_->idle_saves > 0 && saves_of_pass_ > 0;
+  if (!std::exchange(has_skimmed_saves_, false)) return;
   for (Save* save : saves_) {
     if (std::exchange(save->skimmed, false) && ClaimValue(*save, save->kept)) save->kept.reset();
   }
