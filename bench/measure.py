@@ -179,4 +179,4 @@ class Results:
             for key, value in figures.items()
             if not isinstance(value, dict)
         )
-        print(f"{model:14}{label:22}", "  ".join(shown), flush=True)
+        print(f"{model:13} {label:22}", "  ".join(shown), flush=True)
