@@ -43,6 +43,10 @@ class Crowd:
         self.lock = lock
         self.groups = context.RawArray("i", at_once)  # Of the running jobs; 0 for a free place.
         self.paused_seconds = context.RawValue("d")
+        # No turn begins while jobs come and go: a pause would neither stop the driver from freeing
+        # one's memory, nor reach one that starts later. This is the job that is done, until it has
+        # gone and the next have started, and -1 before the first have.
+        self.leaving = context.RawValue("i", -1)
 
     def signal_others(self, number: int) -> None:
         for group in set(self.groups) - {0, os.getpid()}:
@@ -89,6 +93,8 @@ class Turn:
     def take(self) -> None:
         start = self.clock()
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+        while self._crowd.leaving.value:
+            time.sleep(0.01)
         self._waited += self.clock() - start
         self._move_to(self._cores[:_OWN_CORES])
 
@@ -163,6 +169,7 @@ def _run(job: Job, crowd: Crowd, device: str) -> None:
         traceback.print_exc()
         result = {"error": f"{type(error).__name__}: {error}"[:300]}
     job.result.write_text(json.dumps(result))
+    crowd.leaving.value = os.getpid()
     os.killpg(0, signal.SIGKILL)  # With its compile workers, which share the lock.
 
 
@@ -208,6 +215,8 @@ def run_jobs(
                     process.start()
                     running[process] = job
                     crowd.replace(0, process.pid)
+                if crowd.leaving.value not in set(crowd.groups):
+                    crowd.leaving.value = 0
                 if not running:
                     return
                 multiprocessing.connection.wait([each.sentinel for each in running], timeout=0.5)

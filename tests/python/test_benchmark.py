@@ -1,4 +1,4 @@
-"""The small version of the benchmark against the peers."""
+"""The small version of the benchmark against the peers, and the turns that compiled cases take."""
 
 import json
 import subprocess
@@ -20,3 +20,8 @@ def test_peers_and_lowtide_save_memory_with_the_same_gradients(tmp_path):
         assert rows[f"lowtide at {peer}"]["gradient_error"] == rows[peer]["gradient_error"] == 0
     assert rows["exact"]["identical"]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_job_comes_or_goes_while_another_is_measured(tmp_path):
+    command = [sys.executable, "-m", "tests.python.jobs_in_turns", tmp_path]
+    assert json.loads(subprocess.check_output(command, cwd=ROOT)) == [False] * 5
