@@ -215,7 +215,7 @@ def run_jobs(
                     process.start()
                     running[process] = job
                     crowd.replace(0, process.pid)
-                if crowd.leaving.value not in set(crowd.groups):
+                if crowd.leaving.value not in {0, *crowd.groups}:
                     crowd.leaving.value = 0
                 if not running:
                     return
