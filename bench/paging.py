@@ -109,6 +109,7 @@ def measure(name: str, way: str, args: argparse.Namespace) -> Result:
         "recomputed_gib": last.recomputed_bytes / GIB,
         "spilled_gib": last.spilled_bytes / GIB,
         "unplanned_evictions": last.unplanned_evictions,
+        "split_ops": last.split_ops,
         "host_gib": last.host_reserved_bytes / GIB,
         "host_of_paged": last.host_reserved_bytes / max(last.host_bytes, 1),
     }

@@ -4,7 +4,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/threshold.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <sstream>
@@ -25,6 +27,10 @@ constexpr int64_t kAlignedRows = 16;
 constexpr int64_t kAlignmentBytes = 256;
 // Lengths that vary without end must not fill the memory with verdicts.
 constexpr size_t kMostVerdicts = 4096;
+// Of each shape of piece. Another order of adding changes about one in sqrt(n) of the cancelling
+// sums of n terms.
+constexpr int64_t kEnoughCompared = 4096;
+constexpr int64_t kMostRounds = 16;
 
 bool IsShared(const c10::Argument& formal, const at::Tensor& tensor) {
   return tensor.dim() < 2 || formal.name() == "weight" || formal.name() == "bias" ||
@@ -37,14 +43,24 @@ int64_t Misalignment(const at::Tensor& tensor) {
   return tensor.storage_offset() % (kAlignmentBytes / static_cast<int64_t>(tensor.itemsize()));
 }
 
+// Kernels add in float32, so a 16-bit result nearly always hides the order in which they do. Here a
+// third of the numbers are 1 or -1 and the rest are tiny: where the large terms cancel, the result
+// is made of what rounding has left of the small ones. All in place, for want of memory.
+void DrawCancelling(at::Tensor& numbers, const at::Generator& generator) {
+  constexpr double kTiny = 0x1p-18;  // Float16 still has six bits there.
+  numbers.normal_(0, kTiny, generator);
+  at::threshold_(numbers, -kTiny, -1).neg_();
+  at::threshold_(numbers, -kTiny, -1);
+}
+
 // The program's own numbers might add up alike in any order, as zeros do.
-at::Tensor RandomTwin(const at::Tensor& tensor, const at::Generator& generator) {
+at::Tensor Twin(const at::Tensor& tensor, absl::FunctionRef<void(at::Tensor&)> draw) {
   const int64_t offset = Misalignment(tensor);
   const auto length = static_cast<int64_t>(
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1, offset));
-  return at::empty({length}, tensor.options())
-      .uniform_(-1, 1, generator)
-      .as_strided(tensor.sizes(), tensor.strides(), offset);
+  at::Tensor numbers = at::empty({length}, tensor.options());
+  draw(numbers);
+  return numbers.as_strided(tensor.sizes(), tensor.strides(), offset);
 }
 
 bool SameBits(const at::Tensor& a, const at::Tensor& b) {
@@ -154,15 +170,12 @@ void RowSplit::ForEachPiece(c10::ArrayRef<c10::IValue> arguments, Take take) con
   }
 }
 
-std::optional<RowSplit::Layouts> RowSplit::Try() const try {
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  const at::Generator generator = at::globalContext().defaultGenerator(device_).clone();
+std::optional<RowSplit::Layouts> RowSplit::Compare(Draw draw) const {
   torch::jit::Stack twins = call_->arguments().vec();
   for (c10::IValue& twin : twins) {
     if (HasTensor(twin) && twin.toTensor().is_floating_point() &&
         twin.toTensor().device() == device_) {
-      twin = RandomTwin(twin.toTensor(), generator);
+      twin = Twin(twin.toTensor(), draw);
     }
   }
   torch::jit::Stack whole = twins;
@@ -187,6 +200,31 @@ std::optional<RowSplit::Layouts> RowSplit::Try() const try {
     }
   });
   return same ? std::optional(std::move(layouts)) : std::nullopt;
+}
+
+// A shorter last piece may have a kernel of its own, for which only its own results speak.
+int64_t RowSplit::FewestCompared(const Layouts& layouts) const {
+  int64_t per_row = 0;
+  for (const std::optional<View>& layout : layouts) {
+    if (layout) per_row += c10::multiply_integers(layout->sizes) / rows_;
+  }
+  const int64_t left_over = rows_ % piece_rows_;
+  return per_row * (left_over > 0 ? left_over : rows_);
+}
+
+std::optional<RowSplit::Layouts> RowSplit::Try() const try {
+  const c10::impl::ExcludeDispatchKeyGuard below(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+  const at::Generator generator = at::globalContext().defaultGenerator(device_).clone();
+  const auto uniform = [&](at::Tensor& numbers) { numbers.uniform_(-1, 1, generator); };
+  const auto cancelling = [&](at::Tensor& numbers) { DrawCancelling(numbers, generator); };
+  for (int64_t round = 1;; ++round) {
+    std::optional<Layouts> layouts = Compare(uniform);
+    if (!layouts) return std::nullopt;
+    const int64_t compared = FewestCompared(*layouts);
+    if (kMostRounds * compared < kEnoughCompared || !Compare(cancelling)) return std::nullopt;
+    if (round * compared >= kEnoughCompared) return layouts;
+  }
 } catch (const c10::Error&) {  // Its rows are not apart, or there is no memory for a trial.
   return std::nullopt;
 }

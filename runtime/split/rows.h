@@ -5,7 +5,8 @@
 // memory once, and so at the link's speed as it is.
 //
 // A library may choose another kernel for another shape. So the second time that a call comes, it
-// is made both ways on random numbers, and it is split from then on only if the bits agree.
+// is made both ways on random numbers, and it is split from then on only if the bits agree. A call
+// with too few floating-point results to show that runs whole.
 
 #ifndef LOWTIDE_RUNTIME_SPLIT_ROWS_H_
 #define LOWTIDE_RUNTIME_SPLIT_ROWS_H_
@@ -40,10 +41,13 @@ class RowSplit {
  private:
   using Layouts = std::vector<std::optional<View>>;  // Of the results that have rows.
   using Take = absl::FunctionRef<void(int64_t begin, const torch::jit::Stack& results)>;
+  using Draw = absl::FunctionRef<void(at::Tensor& numbers)>;
 
   explicit RowSplit(const Call& call) : call_(&call) {}
   uint64_t Key() const;
   void ForEachPiece(c10::ArrayRef<c10::IValue> arguments, Take take) const;
+  std::optional<Layouts> Compare(Draw draw) const;
+  int64_t FewestCompared(const Layouts& layouts) const;
   std::optional<Layouts> Try() const;
 
   const Call* call_;

@@ -243,6 +243,39 @@ def test_an_op_whose_rows_depend_on_each_other_runs_whole_and_is_named():
     assert "ran there whole was aten::_softmax" in limited.said(lowtide.BudgetWarning)[0]
 
 
+def products(make_operands, dtype):
+    """Each is made from operands that are several times the budget."""
+
+    def scenario(run):
+        run.limit(None)
+        for _ in range(4):
+            for left, right in make_operands():
+                run.record(product=left.to(dtype) @ right.to(dtype))
+            run.end_step()
+
+    assert_same(execute(scenario), execute(scenario, "1KiB"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_matmul_is_not_split_where_only_rounding_hides_another_order_of_adding(dtype):
+    """Each sum's halves cancel, so all that is left of it is the trace of that order."""
+
+    def operands():
+        for rows, inner, columns in [(2, 512, 2), (16, 128, 32), (16, 512, 256), (33, 2048, 16)]:
+            left = torch.randn(inner, rows, device=DEVICE)
+            right = torch.randn(inner, columns, device=DEVICE)
+            yield torch.cat([left, left]).T, torch.cat([right, -right])
+
+    products(operands, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.int64], ids=str)
+def test_a_matmul_of_other_numbers_than_floats_keeps_all_its_rows(dtype):
+    if ON_GPU and not dtype.is_complex:
+        pytest.skip("CUDA multiplies no matrices of integers")
+    products(lambda: [torch.randint(9, (2, 64, 64), device=DEVICE)], dtype)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
 def test_evaluation_between_steps(mode):
     def backward(loss):
