@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -144,7 +145,10 @@ MOCK mockSetSlowness(double times) { return slowness = times, 0; }
 
 // The device.
 
-MOCK cudaGetDeviceCount(int* count) { return *count = 1, 0; }
+MOCK cudaGetDeviceCount(int* count) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return *count = visible != nullptr && *visible == '\0' ? 0 : 1, 0;
+}
 MOCK cudaGetDevice(int* device) { return *device = 0, 0; }
 MOCK cudaGetDeviceProperties(cudaDeviceProp* properties) { return *properties = Properties(), 0; }
 MOCK cudaDeviceGetAttribute(int* value, int attribute) { return *value = Attribute(attribute), 0; }
