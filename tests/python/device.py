@@ -24,13 +24,17 @@ if ON_GPU:
     torch.use_deterministic_algorithms(True)
 
 
-def run_on_some_gpu(script, *arguments, **environment):
-    """What a script of this folder prints as JSON: on the GPU under test, or else on the mock."""
+def python_with_some_gpu():
+    """The command for a Python that sees the GPU under test, or else the mock."""
     if not torch.version.cuda:
         pytest.skip("this torch has no CUDA")
-    here = Path(__file__).parent
-    mock = [] if ON_GPU else [here.parents[1] / "scripts" / "mock-gpu"]
-    command = [*mock, sys.executable, here / script, *arguments]
+    mock = [] if ON_GPU else [Path(__file__).parents[2] / "scripts" / "mock-gpu"]
+    return [*mock, sys.executable]
+
+
+def run_on_some_gpu(script, *arguments, **environment):
+    """What a script of this folder prints as JSON."""
+    command = [*python_with_some_gpu(), Path(__file__).parent / script, *arguments]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 
